@@ -134,11 +134,11 @@ def test_the_stem_alone_and_with_its_pool(dtype, is_wide, c, k, size, padding, l
         assert_close(y, F.max_pool2d(expected, 3, 2, 1))
 
 
-@pytest.mark.parametrize("benchmark", [False, True])
-def test_the_tuner_trusts_the_stem_whichever_engine_pytorch_takes(benchmark):
-    problem = problem_of(*layer("cuda", 3, 64, 7, (224, 224 + benchmark), n=1), None, 2, 3)
+@pytest.mark.parametrize("tunes", [False, True])
+def test_the_tuner_trusts_the_stem_whichever_engine_pytorch_takes(tunes):
+    problem = problem_of(*layer("cuda", 3, 64, 7, (224, 224 + tunes), n=1), None, 2, 3)
     search = ConvSearch(problem, Settings(True, False, False, True))
-    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark):
+    with torch.backends.cudnn.flags(enabled=True, benchmark=tunes):
         assert search.trial.is_correct(search.build(Choice(STEM)))
 
 
