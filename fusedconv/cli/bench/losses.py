@@ -15,7 +15,7 @@ from fusedconv.rewrite.fuse import fuse
 
 _PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "retina", "immunohistochemistry")
 _SIDE, _CELLS, _CROP = 384, 4, 64  # The task is to tell which cell of which photo a crop is from.
-_STEPS, _BATCH, _SEEDS = 200, 64, 3
+_STEPS, _BATCH, _SEEDS = 200, 64, 12
 
 
 def _photos() -> Tensor:
@@ -63,9 +63,12 @@ def losses(bench: Bench) -> Iterator[Row]:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = _train(copy.deepcopy(model), batches, torch.float32)
         for dtype in (torch.float16, torch.bfloat16):
+            # Shows how far a run strays when only PyTorch's own kernels change.
+            control = copy.deepcopy(model).to(memory_format=torch.channels_last)
             curves = {
                 "fused": _train(fuse(copy.deepcopy(model)), batches, dtype),
                 "unfused": _train(copy.deepcopy(model), batches, dtype),
+                "unfused, channels-last": _train(control, batches, dtype),
             }
             distances = {
                 name: statistics.fmean(abs(a - b) for a, b in zip(curve, exact, strict=True))
