@@ -96,17 +96,16 @@ struct StoreTotal {
 template <class T, class Op>
 void launch_with_sums(const Op& op, const Extent& extent, const BiasGrad& dbias,
                       cudaStream_t stream) {
-  channel_pass::launch<T>(op, extent, dbias.partials, stream);
-  if (dbias.partials)
-    channel_pass::launch_totals<T, 1>(extent, dbias.partials, StoreTotal{dbias}, stream);
+  channel_pass::launch_with_totals<T>(op, extent, dbias.partials, StoreTotal{dbias}, stream);
 }
 
 }  // namespace
 
 int64_t partial_sums_count(DType dtype, const Extent& extent) {
   int64_t count;
-  dispatch_dtype(
-      dtype, [&](auto zero) { count = channel_pass::partials_of<decltype(zero)>(extent).count; });
+  dispatch_dtype(dtype, [&](auto zero) {
+    count = channel_pass::partials_of<decltype(zero)>(extent, channel_pass::kMostResident).count;
+  });
   return count;
 }
 

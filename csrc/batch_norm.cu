@@ -1,13 +1,14 @@
-// Batch norm with live statistics. Forward, one pass reads x for the statistics, and the epilogue
-// kernel normalises. Backward, one pass reads dy, the slopes and x for two sums, and another reads
-// them again and writes dx. After each summing pass a small kernel works out each channel's values.
+// Batch norm with live statistics. Forward, one pass reads x for the statistics, unless the
+// convolution took them, and the epilogue kernel normalises. Backward, one pass reads dy, x and any
+// slopes for two sums, and another reads them again and writes dx. After each summing pass a small
+// kernel works out each channel's values.
 #include "fusedconv/activation.cuh"
 #include "fusedconv/channel_pass.cuh"
 
 namespace fusedconv {
 namespace {
 
-// With g the gradient before the activation, dx = scale * g + factor * (x - mean) + constant.
+// With g the gradient before the activation, dx = scale * g + factor * x + constant.
 enum ScratchRow { kFactor, kConstant, kPartials = 4 };
 
 template <class T>
@@ -56,11 +57,13 @@ struct StoreStatistics {
       return row_of<T>(table, p.extent, row)[c];
     };
     const double n = p.extent.count / p.extent.channels, offset = totals[0] / n;
-    const double mean = F(static_cast<const T*>(p.pivot)[c * p.extent.inner]) + offset;
+    const F pivot = p.moments ? F(0) : F(static_cast<const T*>(p.pivot)[c * p.extent.inner]);
+    const double mean = pivot + offset;
     const double spread = totals[1] / n - offset * offset, variance = spread < 0 ? 0 : spread;
     const double inverse = rsqrt(variance + p.eps);
     const double scale = p.weight ? own(p.weight) * inverse : inverse;
-    const double shift = (p.bias ? own(p.bias) : 0) - mean * scale;
+    double shift = (p.bias ? own(p.bias) : 0) - mean * scale;
+    if (p.residual_statistics) shift += own(p.residual_statistics, kShift);
     if (p.running_mean) {
       const F old_mean = own(p.running_mean), old_variance = own(p.running_var);
       own(p.running_mean) = (1 - p.momentum) * old_mean + p.momentum * mean;
@@ -77,13 +80,14 @@ struct StoreStatistics {
 // Sums of g and of g * (x - mean), or else dx.
 template <class T, bool Summing>
 struct NormGrad {
-  static constexpr int kSums = Summing ? 2 : 1, kInFlight = 2, kResident = Summing ? 4 : 3;
+  static constexpr int kSums = Summing ? 2 : 1, kInFlight = Summing ? 4 : 2,
+                       kResident = Summing ? 2 : 3;
   struct Loaded {
     Words<T, kLanes<T>> dy, x;
     unsigned slopes;
   };
   struct Constants {
-    Values<T> mean, scale, factor, constant;
+    Values<T> scale, shift, mean, factor, constant;
   };
 
   BatchNormGradParams p;
@@ -96,9 +100,14 @@ struct NormGrad {
     const auto own = [&](const void* table, int row) {
       return channels.load<T>({row_of<T>(table, p.extent, row), kDTypeOf<Acc<T>>}, at);
     };
-    if constexpr (Summing) return {own(p.statistics, kMean)};
-    return {own(p.statistics, kMean), own(p.statistics, kScale), own(p.scratch, kFactor),
-            own(p.scratch, kConstant)};
+    Constants all{own(p.statistics, kScale), own(p.statistics, kShift)};
+    if constexpr (Summing) {
+      all.mean = own(p.statistics, kMean);
+    } else {
+      all.factor = own(p.scratch, kFactor);
+      all.constant = own(p.scratch, kConstant);
+    }
+    return all;
   }
 
   template <class L>
@@ -110,18 +119,22 @@ struct NormGrad {
   template <class L>
   __device__ __forceinline__ void finish(const Loaded& in, const Constants& own, int64_t at,
                                          L lanes, Values<T>* terms) const {
-    Values<T> g = activator.backward(to_values<T>(in.dy), in.slopes), centred = to_values<T>(in.x);
-    centred -= own.mean;
+    Values<T> g = activator.backward(to_values<T>(in.dy), in.slopes), x = to_values<T>(in.x);
+    if (activator.act == Act::kRelu && !p.slopes) {
+      Values<T> normalised = rounded_product(x, own.scale);
+      normalised += own.shift;
+      apply_gate(g, normalised);
+    }
     if constexpr (Summing) {
-      centred *= g;
+      x -= own.mean;
+      x *= g;
       terms[0] = g;
-      terms[1] = centred;
+      terms[1] = x;
     } else {
       store_values<T>(p.dresidual, at, g, lanes);
-      g *= own.scale;
-      centred *= own.factor;
-      g += centred;
-      g += own.constant;
+#pragma unroll
+      for (int i = 0; i < kLanes<T>; ++i)
+        g[i] = fma(g[i], own.scale[i], fma(x[i], own.factor[i], own.constant[i]));
       store_values<T>(p.dx, at, g, lanes);
     }
   }
@@ -139,8 +152,8 @@ struct StoreGradients {
     const double inverse = own(p.statistics, kInverseDeviation), scale = own(p.statistics, kScale);
     own(p.dweight) = totals[1] * inverse;
     own(p.dbias) = totals[0];
-    own(p.scratch, kFactor) = -scale * inverse * inverse * totals[1] / n;
-    own(p.scratch, kConstant) = -scale * totals[0] / n;
+    const Acc<T> factor = own(p.scratch, kFactor) = -scale * inverse * inverse * totals[1] / n;
+    own(p.scratch, kConstant) = -scale * totals[0] / n - double{factor} * own(p.statistics, kMean);
   }
 };
 
@@ -149,16 +162,24 @@ struct StoreGradients {
 void launch_batch_norm(const BatchNormParams& p, cudaStream_t stream) {
   dispatch_dtype(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    void* partials = row_of<T>(p.scratch, p.extent, kPartials);
-    const Moments<T> moments{p.x, static_cast<const T*>(p.pivot), ChannelIndex(p.extent)};
-    channel_pass::launch<T>(moments, p.extent, partials, stream);
-    channel_pass::launch_totals<T, 2>(p.extent, partials, StoreStatistics<T>{p}, stream);
-    const auto statistic = [&](int row) {
-      return Operand{row_of<T>(p.statistics, p.extent, row), kDTypeOf<Acc<T>>};
+    if (p.moments) {
+      const Extent sums{p.moment_rows * p.extent.channels, p.extent.channels, 1};
+      channel_pass::launch_totals<2>(sums, p.moments, StoreStatistics<T>{p}, stream);
+    } else {
+      const Moments<T> moments{p.x, static_cast<const T*>(p.pivot), ChannelIndex(p.extent)};
+      void* partials = row_of<T>(p.scratch, p.extent, kPartials);
+      channel_pass::launch_with_totals<T>(moments, p.extent, partials, StoreStatistics<T>{p},
+                                          stream);
+    }
+    if (!p.y) return;
+    const auto statistic = [&](const void* table, int row) {
+      return Operand{table ? row_of<T>(table, p.extent, row) : nullptr, kDTypeOf<Acc<T>>};
     };
-    launch_epilogue({p.dtype, p.extent, p.activation, p.x, p.y, static_cast<uint8_t*>(p.slopes),
-                     statistic(kShift), statistic(kScale), Operand{p.residual, p.dtype}},
-                    stream);
+    launch_epilogue(
+        {p.dtype, p.extent, p.activation, p.x, p.y, static_cast<uint8_t*>(p.slopes),
+         statistic(p.statistics, kShift), statistic(p.statistics, kScale),
+         Operand{p.residual, p.dtype}, Operand{}, false, statistic(p.residual_statistics, kScale)},
+        stream);
   });
 }
 
@@ -168,8 +189,8 @@ void launch_batch_norm_grad(const BatchNormGradParams& p, cudaStream_t stream) {
     const Activator<Acc<T>> activator(p.activation);
     const ChannelIndex channels(p.extent);
     void* partials = row_of<T>(p.scratch, p.extent, kPartials);
-    channel_pass::launch<T>(NormGrad<T, true>{p, activator, channels}, p.extent, partials, stream);
-    channel_pass::launch_totals<T, 2>(p.extent, partials, StoreGradients<T>{p}, stream);
+    channel_pass::launch_with_totals<T>(NormGrad<T, true>{p, activator, channels}, p.extent,
+                                        partials, StoreGradients<T>{p}, stream);
     channel_pass::launch<T>(NormGrad<T, false>{p, activator, channels}, p.extent, nullptr, stream);
   });
 }

@@ -15,7 +15,7 @@ constexpr int kPacksPerThread = 2;
 // general one they have instructions to spare at full memory speed.
 enum class Form { kGeneral, kRegular, kBiasAlone };
 
-template <class T, bool Smooth, Form Kind>
+template <class T, bool Smooth, Form Kind, bool ScalesResidual = false>
 __global__ void __launch_bounds__(kThreads)
     epilogue_kernel(const EpilogueParams p, const Activator<Acc<T>> activator,
                     const ChannelIndex channels) {
@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads)
       x[u] = load_raw<T>(p.x, index, AllLanes{});
       if (kHasOthers && p.residual.data)
         residuals[u] = load_raw<T>(p.residual.data, index, AllLanes{});
-      if (kHasOthers && p.mask.data) masks[u] = load_raw<T>(p.mask.data, index, AllLanes{});
+      if (kHasOthers && !ScalesResidual && p.mask.data)
+        masks[u] = load_raw<T>(p.mask.data, index, AllLanes{});
     }
   }
 
@@ -52,10 +53,14 @@ __global__ void __launch_bounds__(kThreads)
       return kRegular ? to_values<T>(loaded) : load_operand<T>(operand, index, lanes);
     };
     Values<T> v = to_values<T>(x[u]);
-    if (kHasOthers && p.scale.data) v *= per_channel(p.scale);
+    if (kHasOthers && p.scale.data) v = rounded_product(v, per_channel(p.scale));
     if (p.bias.data) v += per_channel(p.bias);
-    if (kHasOthers && p.residual.data) v += per_element(p.residual, residuals[u]);
-    if (kHasOthers && p.mask.data) {
+    if (kHasOthers && p.residual.data) {
+      Values<T> residual = per_element(p.residual, residuals[u]);
+      if constexpr (ScalesResidual) residual *= per_channel(p.residual_scale);
+      v += residual;
+    }
+    if (kHasOthers && !ScalesResidual && p.mask.data) {
       const Values<T> mask = per_element(p.mask, masks[u]);
       p.mask_gates ? apply_gate(v, mask) : v *= mask;
     }
@@ -93,11 +98,20 @@ void launch_epilogue(const EpilogueParams& p, cudaStream_t stream) {
     const auto matches = [&](Operand operand) { return !operand.data || operand.dtype == p.dtype; };
     const bool is_regular = are_aligned(p.x, p.y, p.residual.data, p.mask.data) &&
                             matches(p.residual) && matches(p.mask) && p.extent.count <= INT32_MAX &&
-                            channels.is_regular<T>(p.bias) && channels.is_regular<T>(p.scale);
+                            channels.is_regular<T>(p.bias) && channels.is_regular<T>(p.scale) &&
+                            channels.is_regular<T>(p.residual_scale);
     const bool has_others = p.scale.data || p.residual.data || p.mask.data;
     const LaunchShape shape{
         grid_size(ceil_div(p.extent.count, kThreads * kPacksPerThread * kLanes<T>)), kThreads};
     const Activator<Acc<T>> activator(p.activation);
+    if (p.residual_scale.data) {
+      constexpr Form kFastest = sizeof(T) <= 4 ? Form::kRegular : Form::kGeneral;
+      if (is_regular)
+        return launch_early<epilogue_kernel<T, false, kFastest, true>>(shape, stream, p, activator,
+                                                                       channels);
+      return launch_early<epilogue_kernel<T, false, Form::kGeneral, true>>(shape, stream, p,
+                                                                           activator, channels);
+    }
     dispatch_bool(is_smooth(p.activation.act), [&](auto smooth) {
       constexpr bool kSmooth = decltype(smooth)::value;
       if constexpr (sizeof(T) <= 4) {

@@ -90,11 +90,12 @@ void epilogue_grad(int device, Address stream, int dtype, ExtentArg extent, Addr
 
 // `p` has BatchNormParams' pointers, in its order.
 void batch_norm(int device, Address stream, int dtype, ExtentArg extent, ActivationArg activation,
-                std::array<Address, 12> p, double momentum, double eps) {
+                std::array<Address, 14> p, int64_t moment_rows, double momentum, double eps) {
   run(launch_batch_norm, device, stream,
-      {DType(dtype), from(extent), from(activation), at(p[0]), at(p[1]), at(p[2]), at(p[3]),
-       at(p[4]), at(p[5]), at(p[6]), at(p[7]), at(p[8]), at(p[9]), at(p[10]), at(p[11]), momentum,
-       eps});
+      {DType(dtype), from(extent), from(activation), at(p[0]),  at(p[1]),
+       at(p[2]),     at(p[3]),     at(p[4]),         at(p[5]),  at(p[6]),
+       at(p[7]),     at(p[8]),     at<double>(p[9]), at(p[10]), at(p[11]),
+       at(p[12]),    at(p[13]),    moment_rows,      momentum,  eps});
 }
 
 // `p` has BatchNormGradParams' pointers, in its order.
@@ -171,8 +172,8 @@ using SourceArg = std::tuple<int, Pair, Pair, Pair, Pair, Pair>;
 
 hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, SourceArg main,
                                   SourceArg shortcut, bool relu, int next_filters, bool next_relu,
-                                  int knob, int x_dtype, std::array<int, 4> x_strides,
-                                  bool pooled) {
+                                  int knob, bool from_start, int x_dtype,
+                                  std::array<int, 4> x_strides, bool pooled) {
   const auto source = [](auto... fields) { return hopper::Source{fields...}; };
   return {DType(dtype),
           batch,
@@ -184,6 +185,7 @@ hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, 
           next_filters,
           next_relu,
           knob,
+          from_start,
           DType(x_dtype),
           x_strides,
           pooled};
@@ -191,11 +193,16 @@ hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, 
 
 // `p` has hopper::Operands' pointers, in its order.
 template <auto launch>
-void hopper_conv(int device, const hopper::Conv& conv, Address stream, std::array<Address, 11> p) {
+void hopper_conv(int device, const hopper::Conv& conv, Address stream, std::array<Address, 12> p) {
   py::gil_scoped_release release;
   DeviceGuard guard(device);
   launch(conv, std::apply([](auto... address) { return hopper::Operands{at(address)...}; }, p),
          at<CUstream_st>(stream));
+}
+
+int count_moment_rows(int device, const hopper::Conv& conv) {
+  DeviceGuard guard(device);
+  return hopper::wide_moment_rows(conv);
 }
 
 bool runs_on(int device) {
@@ -226,6 +233,7 @@ PYBIND11_MODULE(_kernels, m) {
   m.def("upfirdn2d", &upfirdn2d);
   py::class_<hopper::Conv>(m, "HopperConv").def(py::init(&describe_hopper_conv));
   m.def("wide_conv", &hopper_conv<hopper::launch_wide>);
+  m.def("wide_moment_rows", &count_moment_rows);
   m.def("cluster_conv", &hopper_conv<hopper::launch_cluster>);
   m.def("halo_conv", &hopper_conv<hopper::launch_halo>);
   m.def("stem_conv", &hopper_conv<hopper::launch_stem>);

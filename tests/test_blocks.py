@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 
 from fusedconv import explain, freeze, fuse
-from fusedconv.backends.cuda.choice import APART, FOLLOWER, FUSED, OWN, POOL, SHORTCUT, TORCH
+from fusedconv.backends.cuda.choice import APART, FOLLOWER, FUSED, OWN, POOL, SHORTCUT, TORCH, WIDE
 from fusedconv.backends.cuda.conv import forcing
 from fusedconv.ops.conv import run_conv
 from tests.helpers import (
@@ -158,6 +158,17 @@ def test_a_frozen_norms_block_takes_one_pass_of_its_own_backward():
         names = kernels_run_by(lambda: torch.autograd.grad(y, x, y))
     passes = [name for name in names if "weight_copy" not in name and "_conv_kernel" not in name]
     assert len(passes) == 1 and "EpilogueGrad" in passes[0]
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_a_live_block_takes_no_pass_for_statistics_or_for_its_shortcut():
+    block = fuse(stage(nn.BatchNorm2d, 64)[0].cuda())
+    x = noise(4, 64, 14, 14, device="cuda", dtype=HALF, layout=NHWC)
+    with forcing(lambda choice: choice.kind == WIDE), torch.autocast("cuda", HALF):
+        names = kernels_run_by(lambda: block(x))
+    assert not any("Moments" in name for name in names)
+    assert sum("epilogue_kernel" in name for name in names) == 3
 
 
 def test_neighbours_that_could_be_joined_give_the_same_outputs(device):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fusedconv import conv_bias_act
+from fusedconv.activations import IDENTITY
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda.choice import (
     CLUSTER,
@@ -20,7 +21,8 @@ from fusedconv.backends.cuda.choice import (
 from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.joint import InModel
 from fusedconv.backends.cuda.search import ConvSearch, Settings
-from fusedconv.backends.problem import STEM_POOL, JointProblem
+from fusedconv.backends.problem import STEM_POOL, JointProblem, NormSavings, RunningStatistics
+from fusedconv.ops import batch_norm
 from fusedconv.ops.conv_checks import check_conv
 from tests import oracle
 from tests.helpers import (
@@ -140,6 +142,26 @@ def test_the_tuner_trusts_the_stem_whichever_engine_pytorch_takes(tunes):
     search = ConvSearch(problem, Settings(True, False, False, True))
     with torch.backends.cudnn.flags(enabled=True, benchmark=tunes):
         assert search.trial.is_correct(search.build(Choice(STEM)))
+
+
+@halves
+@pytest.mark.parametrize("tile", [64, 128, 256])
+@pytest.mark.parametrize(
+    "k, r, n, size",
+    [(256, 1, 2, (1, 1)), (768, 3, 3, (9, 11)), (512, 1, 7, (61, 59)), (8704, 1, 1, (13, 11))],
+)
+def test_moments_beside_the_result_when_the_mean_is_100_deviations(dtype, tile, k, r, n, size):
+    x, weight, bias = layer("cuda", 64, k, r, size, n, dtype=dtype)
+    bias[::2], bias[1] = 100, torch.nan
+    problem = problem_of(x, weight, bias, None, 1, r // 2, "linear").before_norm()
+    with only(WIDE, tile):
+        y, moments = cuda_conv.conv(problem, x, weight, bias, None, None, None)
+    assert_close(y, oracle.conv_bias_act(x, weight, bias, 1, r // 2, act="linear"))
+    running = RunningStatistics(*torch.zeros(2, k, device="cuda"), None, 1.0, 1e-5)
+    batch_norm.forward(y, None, None, None, running, IDENTITY, NormSavings(moments=moments))
+    variance, mean = torch.var_mean(y.double(), (0, 2, 3))
+    assert_close(running.mean, mean)
+    assert_close(running.variance, variance)
 
 
 def test_the_stem_on_tall_strips():

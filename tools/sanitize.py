@@ -4,7 +4,8 @@ import os
 import subprocess
 import sys
 
-FILES = [f"tests/test_{name}.py" for name in ("batch_norm", "bias_act", "hopper", "upfirdn2d")]
+KERNELS = ("batch_norm", "bias_act", "hopper", "upfirdn2d", "weights")
+FILES = [f"tests/test_{name}.py" for name in KERNELS]
 # Too slow there, or they use the profiler, which cannot run beside the sanitizer.
 LEFT_OUT = ["billion", "gradcheck", "kinks", "one_kernel", "one_launch", "tuner"]
 # PyTorch's own large reductions read scratch memory that nothing wrote.

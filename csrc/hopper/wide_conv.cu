@@ -4,10 +4,12 @@
 // pixels. One more thread feeds them through a ring of 16 KB slots. A shortcut convolution is more
 // steps of the same sum, so it is never written. With a next 1x1 convolution a block takes all the
 // filters of its pixels in turn, and each finished tile is that layer's operand straight from
-// registers, so y is never read back. Device memory sees every tensor once.
+// registers, so y is never read back. Device memory sees every tensor once. For a batch norm it can
+// sum y's moments on their way out.
 #include <algorithm>
 
 #include "fusedconv/hopper/copies.cuh"
+#include "fusedconv/hopper/moments.cuh"
 #include "fusedconv/launch.cuh"
 
 namespace fusedconv::hopper {
@@ -26,9 +28,9 @@ struct Params {
   Term terms[2];
   Tiles residual, gate, y, next_weight, next_y;
   Operands operands;
-  int filters, items;
+  int pixels, filters, items;
   Divisor items_per_row;
-  bool relu, next_relu;
+  bool relu, next_relu, from_start;
 };
 
 // Both sides walk the slots in the same order.
@@ -88,13 +90,12 @@ struct Parts {
   static constexpr int kCount = ceil_div(Filters, kSlotRows);
 };
 
-// Calls visit(pixel, first filter, end of the filters) for each of this block's items. It starts at
-// the tensor's end, which the layer before may have left in L2.
+// Calls visit(pixel, first filter, end of the filters) for each of this block's items.
 template <int Filters, int Next, class Visit>
 __device__ __forceinline__ void for_each_item(const Params& p, Visit&& visit) {
   for (int item = blockIdx.x; item < p.items; item += gridDim.x) {
     int column;
-    const int row = p.items_per_row.divide_small(p.items - 1 - item, column);
+    const int row = p.items_per_row.divide_small(p.from_start ? item : p.items - 1 - item, column);
     visit(row * kPixels, column * Filters, Next ? p.filters : (column + 1) * Filters);
   }
 }
@@ -180,8 +181,9 @@ class Consumer {
     if (gate) read_slot([&](int k, Fragment f) { apply_gate<T>(y[k], f); });
   }
 
-  __device__ __forceinline__ void store(const Tiles& to, const Fragment* y, int channel,
-                                        int pixel) {
+  // Returns where the rows lie in shared memory until the store after the next.
+  __device__ __forceinline__ uint32_t store(const Tiles& to, const Fragment* y, int channel,
+                                            int pixel) {
     if (lane() == 0) await_stores<1>();
     __syncwarp();
 #pragma unroll
@@ -190,7 +192,10 @@ class Consumer {
     __syncwarp();
     if (lane() == 0) to.store(staged_ + turn_, channel, pixel + top_);
     turn_ ^= kStagedBytes;
+    return staged_ + (turn_ ^ kStagedBytes);
   }
+
+  __device__ int rows_among(int pixels) const { return min(pixels - top_, kWarpRows); }
 
  private:
   static __device__ int lane() { return threadIdx.x % kWarpSize; }
@@ -227,9 +232,11 @@ class Consumer {
   uint32_t staged_, turn_ = 0;
 };
 
-template <class T, int Filters, int Next>
-__device__ __forceinline__ void consume(const Params& p, Consumer<T> warp) {
+template <class T, int Filters, int Next, bool Summing>
+__device__ __forceinline__ void consume(const Params& p, Consumer<T> warp, uint32_t base) {
   const Operands& o = p.operands;
+  Moments<T, Filters, kWarpRows> moments;
+  int summed_filter = 0;
   for_each_item<Filters, Next>(p, [&](int pixel, int filter, int end) {
     float next_sums[Next ? Next / 2 : 1];
     if constexpr (Next > 0) warp.start(next_sums, o.next_bias, 0);
@@ -241,8 +248,10 @@ __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp) {
 #pragma unroll
       for (int c = 0; c < Filters; c += kDepth) {
         warp.finish(sums + c / 2, y + c / 16, o.residual, p.relu, Next == 0 && o.gate);
-        warp.store(p.y, y + c / 16, filter + c, pixel);
+        const uint32_t rows = warp.store(p.y, y + c / 16, filter + c, pixel);
+        if constexpr (Summing) moments.add(c, rows, warp.rows_among(p.pixels - pixel));
       }
+      summed_filter = filter;
       if constexpr (Next > 0) warp.convolve_next(next_sums, y);
     }
 #pragma unroll
@@ -253,9 +262,17 @@ __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp) {
     }
   });
   await_stores<0>();
+  if constexpr (Summing) {
+    static_assert(decltype(moments)::kSharedBytes <= 2 * kStagedBytes);
+    const int64_t row = p.items_per_row.divide_small(blockIdx.x);
+    moments.template store<kConsumerWarps>(
+        base + kStagingAt, 2 * kStagedBytes,
+        static_cast<double*>(o.moments) + row * p.filters + summed_filter,
+        int64_t{p.items_per_row.divide_small(gridDim.x)} * p.filters);
+  }
 }
 
-template <class T, int Filters, int Next>
+template <class T, int Filters, int Next, bool Summing>
 __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_constant__ Params p) {
   const uint32_t base = shared_base();
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
@@ -268,7 +285,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_con
     if (threadIdx.x == kConsumerWarps * kWarpSize) produce<Filters, Next>(p, Ring(base));
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<T, Filters, Next>(p, Consumer<T>(base, warp));
+    consume<T, Filters, Next, Summing>(p, Consumer<T>(base, warp), base);
   }
 }
 
@@ -287,17 +304,32 @@ bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
                  Tiles::matrix(o.next_weight, Next, c.filters, Parts<Next>::kRows),
                  Tiles::matrix(o.next_y, c.pixels(), Next, kWarpRows),
                  o,
+                 c.pixels(),
                  c.filters,
                  static_cast<int>(ceil_div(c.pixels(), kPixels)) * per_row,
                  Divisor(per_row),
                  c.relu,
-                 c.next_relu};
-  launch_early<wide_conv_kernel<T, Filters, Next>>(
+                 c.next_relu,
+                 c.from_start};
+  if constexpr (Next == 0) {
+    if (o.moments) {
+      // Whole rows of tiles, so that each block stays with its filters.
+      launch_early<wide_conv_kernel<T, Filters, 0, true>>(
+          {wide_moment_rows(c) * per_row, kThreads, kSharedBytes}, stream, p);
+      return true;
+    }
+  }
+  launch_early<wide_conv_kernel<T, Filters, Next, false>>(
       {std::min(p.items, multiprocessors()), kThreads, kSharedBytes}, stream, p);
   return true;
 }
 
 }  // namespace
+
+int wide_moment_rows(const Conv& c) {
+  return std::clamp<int>(multiprocessors() / (c.filters / c.knob), 1,
+                         ceil_div(c.pixels(), kPixels));
+}
 
 void launch_wide(const Conv& c, const Operands& o, cudaStream_t stream) {
   dispatch_half(c.dtype, [&](auto zero) {

@@ -51,9 +51,11 @@ class ConvProblem:
     channels_last: bool
     direction: int = FORWARD
     mask_gates: bool = False  # The mask is a ReLU's output, and its gradient is to be applied.
+    feeds_norm: bool = False  # A live one. The runner may return the result's moments beside it.
+    is_mirror: bool = False  # A forward convolution that computes a data gradient.
     # What runs it on CUDA under each of PyTorch's settings; plans are freed with the problem.
     runners: dict[Any, Any] = field(default_factory=dict, init=False)
-    _gradients: dict[Any, "ConvProblem"] = field(default_factory=dict, init=False)
+    _derived: dict[Any, "ConvProblem"] = field(default_factory=dict, init=False)
 
     @property
     def specs(self) -> tuple[TensorSpec | None, ...]:
@@ -79,19 +81,25 @@ class ConvProblem:
 
     def without_epilogue(self, **changes: Any) -> "ConvProblem":
         absent: dict[str, Any] = dict.fromkeys(("bias", "scale", "residual", "mask"))
-        return replace(self, **absent, activation=IDENTITY, mask_gates=False, **changes)
+        absent |= {"activation": IDENTITY, "mask_gates": False, "feeds_norm": False}
+        return replace(self, **absent, **changes)
+
+    def before_norm(self) -> "ConvProblem":
+        if "norm" not in self._derived:
+            self._derived["norm"] = replace(self, feeds_norm=True)
+        return self._derived["norm"]
 
     def gradient(self, direction: int, adds: bool = False, gates: bool = False) -> "ConvProblem":
         """The incoming gradient, the residual and the gate are dense, in the result's layout."""
         key = direction, adds, gates
-        if key not in self._gradients:
+        if key not in self._derived:
             name = "x" if direction == DATA_GRAD else "weight"
             changes = {name: self.result, "out_shape": getattr(self, name).shape}
             p = self.without_epilogue(direction=direction, **changes)
             p.residual = p.result if adds else None
             p.mask, p.mask_gates = p.result if gates else None, gates
-            self._gradients[key] = p
-        return self._gradients[key]
+            self._derived[key] = p
+        return self._derived[key]
 
 
 class Window(NamedTuple):
@@ -154,6 +162,15 @@ class RunningStatistics(NamedTuple):
     batches: torch.Tensor | None  # An int64 counter.
     momentum: float
     eps: float
+
+
+class NormSavings(NamedTuple):
+    """Work that a live norm's kernels may leave out."""
+
+    skips_slopes: bool = False  # No gradient is needed, or a ReLU follows with no residual.
+    is_deferred: bool = False  # The result is x itself, for the norm that adds it to normalise.
+    residual_statistics: torch.Tensor | None = None  # Those of such a deferred residual.
+    moments: torch.Tensor | None = None  # From the convolution.
 
 
 class Axis(NamedTuple):

@@ -14,7 +14,7 @@ from fusedconv.backends.cuda import batch_norm as kernels
 from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.layout import restrided
-from fusedconv.backends.problem import RunningStatistics
+from fusedconv.backends.problem import NormSavings, RunningStatistics
 from fusedconv.ops.bias_act import ForwardPass, apply_bias_act, apply_gradients
 from fusedconv.ops.checks import are_dense_vectors
 from fusedconv.ops.routing import DIRECT, choose_backward_route, choose_route
@@ -52,12 +52,12 @@ def forward(
     residual: Tensor | None,
     running: RunningStatistics,
     activation: Activation,
-    trains: bool,
+    savings: NormSavings,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """The result, and the three tensors that `backward` takes."""
     if has_kernels(x):
         launcher = kernels.launcher_for(x.shape, x.stride(), x.dtype, x.get_device(), activation)
-        y, slopes, statistics = launcher.forward(x, weight, bias, residual, running, trains)
+        y, slopes, statistics = launcher.forward(x, weight, bias, residual, running, savings)
         return y, x, slopes, statistics
     if running.batches is not None:
         running.batches.add_(1)
@@ -83,7 +83,7 @@ def backward(
     """The gradients of x, the weight, the bias and the residual.
 
     `strides` are those that x had: a hook on saved tensors may give it back with others. Unless
-    `direct`, the gradients can be differentiated again.
+    `direct`, the gradients can be differentiated again, and a ReLU's slopes must have been kept.
     """
     x, slopes, statistics = saved
     if statistics is not None and direct:
@@ -97,8 +97,8 @@ class _BatchNormAct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, *others: Any) -> Tensor:
         bias, residual, running, activation = others
-        trains = any(ctx.needs_input_grad)
-        y, *saved = forward(x, weight, bias, residual, running, activation, trains)
+        savings = NormSavings(skips_slopes=not any(ctx.needs_input_grad))
+        y, *saved = forward(x, weight, bias, residual, running, activation, savings)
         ctx.options = x.stride(), activation, running.eps
         ctx.save_for_backward(weight, *saved)
         return y

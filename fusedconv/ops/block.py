@@ -1,7 +1,8 @@
 """A few layers as one autograd Function, with a backward pass fused across them. For `fuse` alone.
 
 Nothing else sees the values between the layers. So the residual's gradient and the gradient of the
-ReLU before a layer can both be left to the epilogue of that layer's data gradient.
+ReLU before a layer can both be left to the epilogue of that layer's data gradient, and
+a shortcut's normalised result and its gradient need never be written.
 """
 
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedconv.activations import RELU, Activation
+from fusedconv.activations import IDENTITY, RELU, Activation
 from fusedconv.backends import reference
+from fusedconv.backends.cuda.batch_norm import split_moments
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.layout import restrided
-from fusedconv.backends.problem import ConvProblem
+from fusedconv.backends.problem import ConvProblem, NormSavings
 from fusedconv.ops import batch_norm, weights
 from fusedconv.ops.conv import run_conv
 from fusedconv.ops.conv_gradients import epilogue_gradients, operand_gradients, runs_directly
@@ -35,6 +37,7 @@ class Layer(NamedTuple):
     is_live: bool
     strides: tuple[int, ...]  # The result's.
     conversion: weights.Conversion
+    is_deferred: bool = False  # A live shortcut, which the live layer that adds it normalises.
 
     @property
     def ends_in_gate(self) -> bool:
@@ -56,6 +59,17 @@ class _Saved(NamedTuple):
     before_norm: Any
     slopes: Any
     statistics: Any
+
+
+def with_shortcuts_deferred(layers: list[Layer]) -> list[Layer]:
+    added = {(layer.residual, layer.strides) for layer in layers if layer.is_live}
+    sources = {layer.source for layer in layers}
+
+    def is_shortcut(value: int, layer: Layer) -> bool:
+        is_bare = layer.is_live and layer.activation == IDENTITY and layer.residual is None
+        return is_bare and (value, layer.strides) in added and value not in sources
+
+    return [layer._replace(is_deferred=is_shortcut(i + 1, layer)) for i, layer in enumerate(layers)]
 
 
 def _in_groups(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
@@ -101,17 +115,22 @@ def _fused_gradients(ctx: Any, dy: Tensor, x: Tensor, saved: list[_Saved]) -> li
 
     pending: dict[int, Any] = {len(layers): dy}
     gated: set[int] = set()
+    borrowed: dict[int, Any] = {}  # The slopes and the activation that a gradient has yet to pass.
     grads: list[Any] = [None] * (TENSORS_PER_LAYER * len(layers))
     for i in reversed(range(len(layers))):
         kept, first = saved.pop(), i * TENSORS_PER_LAYER
         if not is_needed[i + 1]:
             continue
-        problem, source, added, activation, is_live, strides, _ = layers[i]
+        problem, source, added, activation, is_live, strides, _, _ = layers[i]
         grad, adds = pending.pop(i + 1), added is not None and is_needed[added]
         dresidual = y = None
         if is_live:
+            slopes, activation = borrowed.pop(i + 1, (kept.slopes, activation))
+            if adds and added and layers[added - 1].is_deferred:
+                pending[added], borrowed[added], adds = grad, (slopes, activation), False
+            of_norm = kept.before_norm, slopes, kept.statistics
             grad, dgamma, dbeta, dresidual = batch_norm.backward(
-                grad, kept.gamma, kept[-3:], strides, activation, ctx.norms[i].eps, adds, True
+                grad, kept.gamma, of_norm, strides, activation, ctx.norms[i].eps, adds, True
             )
             grads[first + 2] = dgamma if needs[i][2] else None
             grads[first + 3] = dbeta if needs[i][3] else None
@@ -153,18 +172,25 @@ class _Block(torch.autograd.Function):
         converted = weights.convert(conversions, tensors[::TENSORS_PER_LAYER], norms)
         values, sources = [x], {layer.source for layer in layers}
         saved: list[Any] = [x]
+        deferred: dict[int | None, Any] = {}  # Their statistics.
         for i, layer in enumerate(layers):
-            problem, source, added, activation, is_live, strides, _ = layer
+            problem, source, added, activation, is_live, strides, _, is_deferred = layer
             own = tensors[i * TENSORS_PER_LAYER : (i + 1) * TENSORS_PER_LAYER]
             (_, bias, gamma, beta), (weight, _, shift) = own, converted[i]
             residual = None if added is None else values[added]
             epilogue = bias if shift is None else shift, None, None if is_live else residual, None
-            y = restrided(run_conv(problem, values[source], weight, *epilogue), strides)
+            y, moments = split_moments(run_conv(problem, values[source], weight, *epilogue))
+            y = restrided(y, strides)
             of_norm: Any = (None,) * 3
             if is_live:
-                y, *of_norm = batch_norm.forward(
-                    y, gamma, beta, residual, norms[i], activation, trains
+                savings = NormSavings(
+                    not trains or added is None, is_deferred, deferred.get(added), moments
                 )
+                y, *of_norm = batch_norm.forward(
+                    y, gamma, beta, residual, norms[i], activation, savings
+                )
+                if is_deferred:
+                    deferred[i + 1] = of_norm[-1]
             values.append(y)
             saved += *own, *converted[i], y if i + 1 in sources or layer.ends_in_gate else None
             saved += of_norm

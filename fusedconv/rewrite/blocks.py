@@ -10,7 +10,7 @@ from fusedconv.activations import IDENTITY
 from fusedconv.backends.dtypes import autocast_dtype
 from fusedconv.backends.problem import TensorSpec
 from fusedconv.ops import batch_norm
-from fusedconv.ops.block import Layer, run_block
+from fusedconv.ops.block import Layer, run_block, with_shortcuts_deferred
 from fusedconv.ops.conv_checks import describe
 from fusedconv.ops.known_calls import guard_for
 from fusedconv.ops.routing import PLAIN, choose_route
@@ -90,7 +90,7 @@ class Block:
             folds_first.append(folded is not None)
             layers.append(layer)
             values.append(layer.problem.result)
-        return dtype, folds_first, layers
+        return dtype, folds_first, with_shortcuts_deferred(layers)
 
 
 def _layer_of(
@@ -112,7 +112,9 @@ def _layer_of(
         return None
     if not is_live:
         problem = step.check(like, *operands, residual, step.activation).problem
-    elif not batch_norm.is_supported(result, *norm):
+    elif batch_norm.is_supported(result, *norm):
+        problem = problem.before_norm()
+    else:
         return None
     step.last_problem = problem
     return Layer(problem, source, added, step.activation, is_live, result.strides, conversion)

@@ -24,7 +24,7 @@ constexpr int kThreads = 256;
 constexpr int kPacksPerThread = 8;
 constexpr int kShortestRun = 128;
 constexpr int kWidestBlock = 32;  // Packs. Narrow, tall blocks leave few partial sums.
-constexpr int kResidentBlocks = 4;
+constexpr int kMostResident = 4;
 
 template <class T>
 constexpr int kChunk = kWarpSize * kPacksPerThread * kLanes<T>;
@@ -148,23 +148,24 @@ int64_t chunks_per_run(int64_t run) {
   return ceil_div(run % kLanes<T> == 0 ? run : run + kLanes<T> - 1, kChunk<T>);
 }
 
+// A summing pass is one wave of `resident` blocks a multiprocessor. Other passes give 0.
 template <class T>
-Columns plan_columns(const Extent& extent, bool sums, dim3& block) {
+Columns plan_columns(const Extent& extent, int resident, dim3& block) {
   const int64_t row_length = std::lcm<int64_t>(extent.channels * extent.inner, kLanes<T>);
   const int64_t columns = row_length / kLanes<T>, across = ceil_div(columns, kWidestBlock);
   const int64_t rows = ceil_div(extent.count, row_length);
   block.x = ceil_div(columns, across);
   block.y = kThreads / block.x;
   int64_t down = ceil_div(rows, block.y * kPacksPerThread);
-  if (sums) down = std::clamp<int64_t>(kResidentBlocks * multiprocessors() / across, 1, down);
-  return {extent.count, row_length, rows, Divisor(across), down, sums};
+  if (resident) down = std::clamp<int64_t>(resident * multiprocessors() / across, 1, down);
+  return {extent.count, row_length, rows, Divisor(across), down, resident > 0};
 }
 
 template <class T>
-Extent partials_of(const Extent& extent) {
+Extent partials_of(const Extent& extent, int resident) {
   if (extent.inner < kShortestRun) {
     dim3 block;
-    const Columns plan = plan_columns<T>(extent, true, block);
+    const Columns plan = plan_columns<T>(extent, resident, block);
     return {plan.down * plan.row_length, extent.channels, extent.inner};
   }
   const int64_t chunks = chunks_per_run<T>(extent.inner);
@@ -174,10 +175,11 @@ Extent partials_of(const Extent& extent) {
 // With null partials it sums nothing.
 template <class T, class Op>
 void launch(const Op& op, const Extent& extent, void* partials, cudaStream_t stream) {
+  static_assert(Op::kResident <= kMostResident);
   auto* sums = static_cast<Acc<T>*>(partials);
   if (extent.inner < kShortestRun) {
     LaunchShape shape;
-    const Columns plan = plan_columns<T>(extent, sums, shape.block);
+    const Columns plan = plan_columns<T>(extent, sums ? Op::kResident : 0, shape.block);
     shape.grid = grid_size(plan.across.value() * plan.down);
     if constexpr (sizeof(T) == 2) {
       if (op.is_aligned() && plan.count % plan.row_length == 0)
@@ -227,14 +229,22 @@ __global__ void __launch_bounds__(kTotalsThreads)
   done(channel, totals);
 }
 
-template <class T, int Sums, class Done>
-void launch_totals(const Extent& extent, const void* partials, const Done& done,
-                   cudaStream_t stream) {
-  const Extent e = partials_of<T>(extent);
+// `e` is the extent of each sum's partials.
+template <int Sums, class F, class Done>
+void launch_totals(const Extent& e, const F* partials, const Done& done, cudaStream_t stream) {
   const int width = e.inner == 1 ? 8 : 1;
-  launch_early<totals_kernel<Acc<T>, Sums, Done>>(
-      {grid_size(ceil_div(e.channels, width)), kTotalsThreads}, stream,
-      static_cast<const Acc<T>*>(partials), e, Divisor(e.inner), width, done);
+  launch_early<totals_kernel<F, Sums, Done>>(
+      {grid_size(ceil_div(e.channels, width)), kTotalsThreads}, stream, partials, e,
+      Divisor(e.inner), width, done);
+}
+
+template <class T, class Op, class Done>
+void launch_with_totals(const Op& op, const Extent& extent, void* partials, const Done& done,
+                        cudaStream_t stream) {
+  launch<T>(op, extent, partials, stream);
+  if (!partials) return;
+  launch_totals<Op::kSums>(partials_of<T>(extent, Op::kResident), static_cast<Acc<T>*>(partials),
+                           done, stream);
 }
 
 }  // namespace fusedconv::channel_pass

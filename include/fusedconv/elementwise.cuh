@@ -66,7 +66,16 @@ __device__ __forceinline__ unsigned load_slopes(const void* slopes, int64_t inde
   return static_cast<const uint8_t*>(slopes)[pack];
 }
 
-// A ReLU's gradient, given its output.
+// Never contracted with an addition, so that a backward pass can repeat a forward value exactly.
+template <class F, int N>
+__device__ __forceinline__ Pack<F, N> rounded_product(Pack<F, N> x, const Pack<F, N>& factor) {
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    x[i] = sizeof(F) == 4 ? __fmul_rn(x[i], factor[i]) : F(__dmul_rn(x[i], factor[i]));
+  return x;
+}
+
+// A ReLU's gradient, given its input or its output.
 template <class F, int N>
 __device__ __forceinline__ void apply_gate(Pack<F, N>& values, const Pack<F, N>& gate) {
 #pragma unroll

@@ -23,7 +23,7 @@ struct Operand {
   DType dtype;
 };
 
-// y = activation((x * scale + bias + residual) * mask). y may be x.
+// y = activation((x * scale + bias + residual * residual_scale) * mask). y may be x.
 struct EpilogueParams {
   DType dtype;
   Extent extent;
@@ -34,6 +34,7 @@ struct EpilogueParams {
   Operand bias, scale;     // One value a channel.
   Operand residual, mask;  // Laid out as x.
   bool mask_gates;         // It is a ReLU's output, and zeroes the result where it is not positive.
+  Operand residual_scale;  // One value a channel. Not with a mask or a smooth activation.
 };
 void launch_epilogue(const EpilogueParams& params, cudaStream_t stream);
 
@@ -76,19 +77,25 @@ void launch_epilogue_grad(const EpilogueGradParams& params, cudaStream_t stream)
 enum StatisticsRow { kMean, kInverseDeviation, kScale, kShift };
 
 // y = activation(batch_norm(x) + residual). Fills `statistics`, and updates the running ones.
+// With a null y it does no more than that.
 struct BatchNormParams {
   DType dtype;
   Extent extent;
   Activation activation;
   const void *x, *pivot;  // The pivot is an element of x in channel 0 of the first image.
   void *y, *statistics, *scratch;
-  const void *weight, *bias, *residual;                 // Optional.
+  const void *weight, *bias, *residual;  // Optional.
+  const void* residual_statistics;       // Optional: the residual is yet to be normalised by these.
+  // Optional, and saves a pass: (2, moment_rows, channels) partial sums of x and of its square.
+  const double* moments;
   void *slopes, *running_mean, *running_var, *batches;  // Optional. The last is an int64 counter.
+  int64_t moment_rows;
   double momentum, eps;
 };
 void launch_batch_norm(const BatchNormParams& params, cudaStream_t stream);
 
-// Its gradients. dresidual is optional, and dx may be dy.
+// Its gradients. dresidual is optional, and dx may be dy. A ReLU straight after the norm needs no
+// slopes: they follow from x.
 struct BatchNormGradParams {
   DType dtype;
   Extent extent;

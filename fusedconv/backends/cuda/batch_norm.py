@@ -10,7 +10,7 @@ from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, IDENTITY, Activation
 from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.dtypes import sum_dtype
-from fusedconv.backends.problem import RunningStatistics
+from fusedconv.backends.problem import NormSavings, RunningStatistics
 
 _TABLE_ROWS = 4  # Of the statistics, and at the start of the scratch.
 
@@ -43,24 +43,31 @@ class Launcher:
         bias: Tensor | None,
         residual: Tensor | None,
         running: RunningStatistics,
-        trains: bool,
+        savings: NormSavings,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """The result, and the slopes and the table of statistics that `backward` takes."""
-        y, statistics, scratch = empty(*self._like), empty(*self._statistics), empty(*self._scratch)
-        slopes = empty(*self._slopes) if trains and self._slopes else None
+        skips_slopes, is_deferred, residual_statistics, moments = savings
+        y, statistics = None if is_deferred else empty(*self._like), empty(*self._statistics)
+        scratch = empty(*self._scratch) if moments is None else None
+        slopes = empty(*self._slopes) if self._slopes and not skips_slopes else None
         if residual is not None and residual.stride() != self._strides:
-            residual = elementwise.per_element(residual, y)
-        tensors = y, statistics, scratch, weight, bias, residual, slopes, *running[:3]
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            residual = elementwise.per_element(residual, x)
+        tensors = y, statistics, scratch, weight, bias, residual, residual_statistics, moments
+        start = x.data_ptr()
         self._kernels.batch_norm(
-            *(self._device, current_stream(self._device), *self._description),
-            *(
-                [x.data_ptr(), x.data_ptr() + self._pivot, *addresses],
-                running.momentum,
-                running.eps,
-            ),
+            self._device,
+            current_stream(self._device),
+            *self._description,
+            [
+                start,
+                start + self._pivot,
+                *map(elementwise.address, (*tensors, slopes, *running[:3])),
+            ],
+            0 if moments is None else moments.shape[1],
+            running.momentum,
+            running.eps,
         )
-        return y, slopes, statistics
+        return x if y is None else y, slopes, statistics
 
     def backward(
         self, dy: Tensor, x: Tensor, slopes: Tensor | None, statistics: Tensor, needs_residual: bool
@@ -72,9 +79,22 @@ class Launcher:
         tensors = dy, slopes, x, statistics, empty(*self._scratch), *grads
         self._kernels.batch_norm_grad(
             *(self._device, current_stream(self._device), *self._description),
-            [0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+            list(map(elementwise.address, tensors)),
         )
         return grads
 
 
 launcher_for = functools.lru_cache(1024)(Launcher)
+
+
+def split_moments(result: Any) -> tuple[Tensor, Tensor | None]:
+    """What the runner of a problem that feeds a norm returned."""
+    return result if type(result) is tuple else (result, None)
+
+
+def take_statistics(result: Any) -> Tensor:
+    """The part of a norm's work that depends on the convolution's runner, for the tuner to time."""
+    y, moments = split_moments(result)
+    launcher = launcher_for(y.shape, y.stride(), y.dtype, y.get_device(), IDENTITY)
+    running = RunningStatistics(None, None, None, 0.0, 1.0)
+    return launcher.forward(y, None, None, None, running, NormSavings(True, True, None, moments))[0]

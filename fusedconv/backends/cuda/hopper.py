@@ -11,6 +11,7 @@ from torch import Tensor
 from fusedconv.activations import IDENTITY, RELU
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
+from fusedconv.backends.cuda.elementwise import address
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.layout import dense_strides
@@ -104,7 +105,8 @@ class HopperRunner:
     """Takes the problem's six operands.
 
     With a shortcut or a follower it takes four more: the shortcut's input and weight, and the
-    follower's weight and bias. With a follower it returns both results.
+    follower's weight and bias. With a follower it returns both results, and before a live norm the
+    wide kernel returns its result's moments too.
     """
 
     workspace_bytes = 0
@@ -124,6 +126,8 @@ class HopperRunner:
             *(_source(p), _source(shortcut) if shortcut else _NO_SOURCE, p.activation == RELU),
             *((follower.out_shape[1], follower.activation == RELU) if follower else (0, False)),
             choice.engine,
+            # The pass before a layer ends at the last pixel. The one after a gradient starts there.
+            p.is_mirror,
             DTYPE_CODES[p.x.dtype],
             p.x.strides if choice.kind == STEM else (0,) * 4,
             is_pooled,
@@ -148,13 +152,20 @@ class HopperRunner:
 
         self._y = result((n, filters, *(STEM_POOL.output_size(*size) if is_pooled else size)))
         self._next_y = result(follower.out_shape) if follower else None
+        self._moments = None
+        if p.feeds_norm and choice.kind == WIDE:
+            rows = kernels.wide_moment_rows(device, description)
+            self._moments = (2, rows, filters), (rows * filters, filters, 1), torch.float64, device
 
     def __call__(self, *operands: Tensor | None, into: Tensor | None = None) -> Any:
         """`into` takes the result, and may be the residual."""
         addresses, _copies = self._addresses(operands)
         y = empty(*self._y) if into is None else into
         next_y = empty(*self._next_y) if self._next_y else None
-        results = [y.data_ptr(), 0 if next_y is None else next_y.data_ptr()]
+        moments = empty(*self._moments) if self._moments else None
+        results = [y.data_ptr(), address(next_y), address(moments)]
         del addresses[3]  # The scale.
         self._launch(current_stream(self._device), addresses + self._absent + results)
+        if moments is not None:
+            return y, moments
         return y if next_y is None else (y, next_y)

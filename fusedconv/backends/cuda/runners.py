@@ -121,7 +121,9 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
         return None
     shape = (c, k, *window)
     weight = p.weight._replace(shape=shape, strides=dense_strides(shape, True), dtype=p.dtype)
-    return dataclasses.replace(p, weight=weight, padding=(rows, columns), direction=FORWARD)
+    return dataclasses.replace(
+        p, weight=weight, padding=(rows, columns), direction=FORWARD, is_mirror=True
+    )
 
 
 def mirrored(forward: Runner, dy: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusedconv.backends.cuda import gate, hopper, images, native, runners
+from fusedconv.backends.cuda import batch_norm, gate, hopper, images, native, runners
 from fusedconv.backends.cuda.choice import FUSED, HALO, OWN, SPLIT, STEM, TORCH, Choice
 from fusedconv.backends.cuda.runners import Runner
 from fusedconv.backends.cuda.trial import Trial, deviations_of
@@ -65,7 +65,7 @@ class ConvSearch:
             f"{_environment(p.x.device.index)}; {' '.join(map(_form, p.specs))} -> {p.dtype} "
             f"channels_last={p.channels_last} weight={p.filter_shape} stride={p.stride} "
             f"padding={p.padding} dilation={p.dilation} groups={p.groups} {tuple(p.activation)} "
-            f"direction={p.direction} gates={p.mask_gates} "
+            f"direction={p.direction} gates={p.mask_gates} feeds_norm={p.feeds_norm} "
             f"tf32={settings.tf32} deterministic={settings.deterministic}"
         )
         self.key = f"{self.family} x={p.x.shape} y={p.out_shape}"
@@ -204,4 +204,5 @@ class ConvSearch:
         p = self._problem
         precision = 2**-10 if self._settings.tf32 else max(torch.finfo(p.dtype).eps, 2**-16)
         trusted = runners.build_runner(p, Choice(TORCH))
-        return Trial(p, p.specs, deviations_of(p), trusted, tolerance=2 * precision)
+        sequel = batch_norm.take_statistics if p.feeds_norm else None
+        return Trial(p, p.specs, deviations_of(p), trusted, 2 * precision, sequel)

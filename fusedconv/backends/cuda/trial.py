@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,10 @@ def deviations_of(p: ConvProblem) -> list[float]:
 
 
 class Trial:
-    """`problem` is the one that reads the first operand."""
+    """`problem` is the one that reads the first operand.
+
+    `sequel` takes what a runner returns and gives the result. Its time counts as the runner's.
+    """
 
     def __init__(
         self,
@@ -49,7 +53,9 @@ class Trial:
         deviations: Sequence[float],
         trusted: Runner,
         tolerance: float,
+        sequel: Runner | None = None,
     ) -> None:
+        self._sequel = sequel
         self._problem, self._trusted, self._tolerance = problem, trusted, tolerance
         self._unsupported = native.cudnn[problem.x.device.index].Unsupported
         self._large = min(200 / deviations[1], 10_000)
@@ -59,11 +65,15 @@ class Trial:
             for spec, deviation in zip(specs, deviations, strict=True)
         ]
 
+    def _run(self, runner: Runner) -> Any:
+        result = runner(*self._operands)
+        return self._sequel(result) if self._sequel else result
+
     def _microseconds(self, runner: Runner, repeats: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         for _ in range(repeats):
-            runner(*self._operands)
+            self._run(runner)
         end.record()
         self._enqueued_at = time.perf_counter()
         end.synchronize()
@@ -81,7 +91,8 @@ class Trial:
     def time(self, runner: Runner, estimate: float) -> float:
         repeats = min(math.ceil(_TIMED_MICROSECONDS / max(estimate, 1)), _MOST_REPEATS)
         # The GPU spins until all launches are queued, so that the host's pace is not timed.
-        torch.cuda._sleep((repeats + 1) * _SPIN_CYCLES_PER_LAUNCH)
+        launches = (repeats + 1) * (2 if self._sequel else 1)
+        torch.cuda._sleep(launches * _SPIN_CYCLES_PER_LAUNCH)
         return self._microseconds(runner, repeats)
 
     def _results(self, runner: Runner) -> Tensor:
@@ -99,7 +110,7 @@ class Trial:
         results = []
         for value in (math.nan, math.inf, self._large, 1):
             x[0, 0, row, column].fill_(value)
-            outputs = runner(*self._operands)
+            outputs = self._run(runner)
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
             results.append(torch.cat([y[:: max(len(y) - 1, 1)].flatten() for y in outputs]))
         return torch.stack(results).float()

@@ -21,7 +21,7 @@ def _job(
 
 
 class Copies:
-    """Gathers copies for one launch. No dtype may be float64."""
+    """Gathers copies for one launch, if their dtypes agree. No dtype may be float64."""
 
     def __init__(self, device: int) -> None:
         self._device = device

@@ -28,7 +28,8 @@ struct Conv {
   bool relu;
   int next_filters;
   bool next_relu;
-  int knob;  // The wide kernel's filters a tile, or the cluster kernel's blocks a tile.
+  int knob;         // The wide kernel's filters a tile, or the cluster kernel's blocks a tile.
+  bool from_start;  // The wide kernel's order of pixels, so that it and its neighbours meet in L2.
 
   // For the stem alone.
   DType x_dtype;
@@ -42,10 +43,14 @@ struct Operands {
   const void *x, *weight, *bias, *residual, *gate;
   const void *shortcut_x, *shortcut_weight, *next_weight, *next_bias;
   void *y, *next_y;
+  // For the wide kernel without a next convolution: room for (2, wide_moment_rows(), filters)
+  // partial sums of y and of its square.
+  void* moments;
 };
 
 // Any window, for many pixels.
 void launch_wide(const Conv& conv, const Operands& operands, cudaStream_t stream);
+int wide_moment_rows(const Conv& conv);
 // Any window, for few pixels. No next convolution and no gate.
 void launch_cluster(const Conv& conv, const Operands& operands, cudaStream_t stream);
 // 3x3 with stride 1 from 64 channels. A residual or a gate, and no other convolution.
