@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fusedconv.backends.cuda.weights import Copies
-from fusedconv.ops.conv_checks import describe
+from fusedconv.backends.problem import TensorSpec
 from tests.helpers import BFLOAT, FLOAT, HALF, NHWC, assert_close, noise, poisoned_outputs
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +20,10 @@ ORDERS = [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3), (3, 2, 1, 0)]
 def poison():
     with poisoned_outputs():
         yield
+
+
+def describe(like):
+    return TensorSpec(tuple(like.shape), like.stride(), like.dtype, like.device)
 
 
 def in_order(shape, order, dtype):

@@ -117,9 +117,12 @@ class FrozenStep:
 
     def __call__(self, *inputs: Any) -> Any:
         if last := self._last:
-            fits, kind, modes, call = last
+            is_alike, kind, modes, call = last
             # The guard sees whether autocast is on, and not its dtype.
-            if fits(*inputs) and modes == (torch.get_autocast_dtype(kind), layout.state.in_region):
+            if is_alike(*inputs) and modes == (
+                torch.get_autocast_dtype(kind),
+                layout.state.in_region,
+            ):
                 return call(*inputs)
         x = inputs[0]
         is_plain = all(type(t) is Tensor and not t.requires_grad for t in inputs)

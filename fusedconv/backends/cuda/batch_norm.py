@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, IDENTITY, Activation
 from fusedconv.backends.cuda import elementwise, native
+from fusedconv.backends.cuda.elementwise import addresses
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.problem import NormSavings, RunningStatistics
@@ -58,11 +59,7 @@ class Launcher:
             self._device,
             current_stream(self._device),
             *self._description,
-            [
-                start,
-                start + self._pivot,
-                *map(elementwise.address, (*tensors, slopes, *running[:3])),
-            ],
+            [start, start + self._pivot, *addresses(*tensors, slopes, *running[:3])],
             0 if moments is None else moments.shape[1],
             running.momentum,
             running.eps,
@@ -76,10 +73,12 @@ class Launcher:
         dx, dweight, dbias = empty(*self._like), empty(*self._vector), empty(*self._vector)
         grads = dx, dweight, dbias, empty(*self._like) if needs_residual else None
         dy = elementwise.in_order_of(dy, dx)
-        tensors = dy, slopes, x, statistics, empty(*self._scratch), *grads
+        scratch = empty(*self._scratch)
         self._kernels.batch_norm_grad(
-            *(self._device, current_stream(self._device), *self._description),
-            list(map(elementwise.address, tensors)),
+            self._device,
+            current_stream(self._device),
+            *self._description,
+            addresses(dy, slopes, x, statistics, scratch, *grads),
         )
         return grads
 

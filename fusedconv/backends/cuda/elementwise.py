@@ -47,6 +47,10 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def extent_from(shape: Sequence[int], strides: Sequence[int], dim: int | None) -> Extent:
     count, channels = math.prod(shape), 1 if dim is None else shape[dim]
     return count, channels, count if channels == 1 else strides[dim or 0]

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fusedconv.activations import IDENTITY, RELU
-from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
-from fusedconv.backends.cuda.elementwise import address
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.layout import dense_strides
@@ -163,7 +162,7 @@ class HopperRunner:
         y = empty(*self._y) if into is None else into
         next_y = empty(*self._next_y) if self._next_y else None
         moments = empty(*self._moments) if self._moments else None
-        results = [y.data_ptr(), address(next_y), address(moments)]
+        results = elementwise.addresses(y, next_y, moments)
         del addresses[3]  # The scale.
         self._launch(current_stream(self._device), addresses + self._absent + results)
         if moments is not None:
