@@ -91,6 +91,13 @@ def test_the_benchmark_refuses_to_time_a_wrong_result(error):
         harness.check("case", {"fusedconv": 1e-4, "a peer": error}, 1e-3)
 
 
+def test_a_compiled_peer_computes_in_the_dtype_of_each_case():
+    for dtype in (torch.float16, torch.bfloat16):
+        with torch.autocast("cpu", dtype), torch.no_grad():
+            peer = harness.compiled(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+            assert peer(torch.randn(2, 4)).dtype == dtype
+
+
 @pytest.mark.gpu
 def test_the_benchmark_prints_a_table_and_writes_json(tmp_path):
     arguments = [

@@ -129,7 +129,7 @@ def _measure(bench: Bench, layer: Layer, name: str, all_peers: bool) -> Row:
         "eager": lambda: _unfused(layer, **operands),
     }
     if all_peers and bench.with_compile:
-        compiled = bench.compiled(_unfused)
+        compiled = harness.compiled(_unfused)
         calls["compile"] = lambda: compiled(layer, **operands)
     if all_peers and layer.extra in (None, "residual"):
         calls["ATen by hand"] = lambda: _aten_by_hand(layer, **operands)

@@ -1,5 +1,6 @@
 """Checks results, times them and prints tables."""
 
+import gc
 import re
 import statistics
 import sys
@@ -81,8 +82,22 @@ def with_lead(times: dict[str, float]) -> Row:
     return {**times, "lead": best / times[OURS]}
 
 
+def compiled(function: Any) -> Any:
+    import torch._functorch.config
+
+    # In PyTorch 2.11 this cache ignores autocast's dtype, and would run bfloat16 as float16.
+    torch._functorch.config.enable_autograd_cache = False
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False)
+
+
+def allocated_bytes() -> int:
+    gc.collect()  # Or an earlier case's garbage may be freed in the middle of a measurement.
+    return torch.cuda.memory_allocated()
+
+
 def peak_bytes(call: Call) -> int:
-    before = torch.cuda.memory_allocated()
+    before = allocated_bytes()
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated() - before
@@ -141,10 +156,6 @@ class Bench:
 
     def floor(self, moved_bytes: float, flops: float = 0) -> float:
         return 1e6 * max(moved_bytes / self.bytes_per_second, flops / self.flops_per_second)
-
-    def compiled(self, function: Any, **options: Any) -> Any:
-        torch.compiler.reset()
-        return torch.compile(function, dynamic=False, **options)
 
 
 def _format(value: Any) -> str:

@@ -51,18 +51,18 @@ def _measure(bench: Bench, case: str, name: str, x: Tensor) -> Iterator[Row]:
 
     builders: dict[str, Any] = {OURS: lambda: freeze(model, dtype), "eager": cast}
     if bench.with_compile:
-        builders["compile"] = lambda: bench.compiled(cast())
+        builders["compile"] = lambda: harness.compiled(cast())
     builders["ATen by hand"] = lambda: AtenByHand(model, dtype)
 
     calls: dict[str, Call] = {}
     errors, memory = {}, {}
     for contestant, build in builders.items():
-        before = torch.cuda.memory_allocated()
+        before = harness.allocated_bytes()
         call = calls[contestant] = functools.partial(build(), x)
         # With freezing, torch.compile folds batch norm too.
         with torch._inductor.config.patch(freezing=True):
             errors[contestant] = harness.relative_error(harness.ends(call()), expected)
-        weights = torch.cuda.memory_allocated() - before
+        weights = harness.allocated_bytes() - before
         memory[contestant] = (weights + x.nbytes + harness.peak_bytes(call)) / _MIB
     harness.check(case, errors, 10 * harness.tolerance_of(dtype))
 

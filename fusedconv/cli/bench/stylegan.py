@@ -71,7 +71,7 @@ def _contestants(bench: Bench, ours: Any, plain: Any, with_peers: bool) -> dict[
     if with_peers:
         contestants["eager"] = plain
         if bench.with_compile:
-            contestants["compile"] = bench.compiled(plain)
+            contestants["compile"] = harness.compiled(plain)
     return contestants
 
 

@@ -99,7 +99,7 @@ def _measure_model(
 
     models = {OURS: fuse(copy.deepcopy(model)), "eager": peer()}
     if bench.with_compile:
-        models["compile"] = bench.compiled(peer())
+        models["compile"] = harness.compiled(peer())
     calls: dict[str, Call] = {
         name: functools.partial(_step, m, x, dtype) for name, m in models.items()
     }
