@@ -46,3 +46,12 @@ def tuning():
 
     forget_plans()
     torch.backends.cudnn.benchmark = True
+
+
+@pytest.fixture
+def poison():
+    """initcheck needs this too: it does not see the copy engine's stores."""
+    from tests.helpers import poisoned_outputs
+
+    with poisoned_outputs():
+        yield

@@ -37,20 +37,12 @@ from tests.helpers import (
     misaligned,
     needs_hopper,
     noise,
-    poisoned_outputs,
 )
 from tests.test_conv import check, layer
 
-pytestmark = [pytest.mark.gpu, needs_hopper]
+pytestmark = [pytest.mark.gpu, needs_hopper, pytest.mark.usefixtures("poison")]
 halves = pytest.mark.parametrize("dtype", [HALF, BFLOAT])
 TILES = [(WIDE, 64), (WIDE, 128), (WIDE, 256), *((CLUSTER, blocks) for blocks in (1, 2, 4, 8))]
-
-
-@pytest.fixture(autouse=True)
-def poison():
-    """initcheck needs this too: it does not see the copy engine's stores."""
-    with poisoned_outputs():
-        yield
 
 
 def only(kind, engine=-1, joins=0):

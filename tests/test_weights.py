@@ -6,24 +6,14 @@ import pytest
 import torch
 
 from fusedconv.backends.cuda.weights import Copies
-from fusedconv.backends.problem import TensorSpec
-from tests.helpers import BFLOAT, FLOAT, HALF, NHWC, assert_close, noise, poisoned_outputs
+from fusedconv.ops.conv_checks import describe
+from tests.helpers import BFLOAT, FLOAT, HALF, NHWC, assert_close, noise
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
 shapes = pytest.mark.parametrize(
     "shape", [(64, 3, 7, 7), (37, 300, 1, 1), (5, 1, 3, 2), (1, 67, 1, 5), (9, 1, 1, 1)]
 )
 ORDERS = [(0, 1, 2, 3), (0, 2, 3, 1), (1, 0, 2, 3), (3, 2, 1, 0)]
-
-
-@pytest.fixture(autouse=True)
-def poison():
-    with poisoned_outputs():
-        yield
-
-
-def describe(like):
-    return TensorSpec(tuple(like.shape), like.stride(), like.dtype, like.device)
 
 
 def in_order(shape, order, dtype):

@@ -95,9 +95,7 @@ def _check_epilogue(specs: Sequence[TensorSpec | None], out_shape: tuple[int, ..
 
 
 def _check(*arguments: Any) -> Checked:
-    specs: list[Any] = [
-        None if t is None else TensorSpec(tuple(t[0]), t[1], t[2], t[3]) for t in arguments[:6]
-    ]
+    specs = arguments[:6]
     stride, padding, dilation, groups, act, alpha, gain, clamp, autocast = arguments[6:]
     x, weight, bias, scale, residual, mask = specs
     for name, spec in zip(_NAMES, specs, strict=True):
@@ -142,7 +140,7 @@ check_cached = functools.lru_cache(CACHED_PROBLEMS, typed=True)(_check)
 
 
 def describe(tensor: torch.Tensor) -> TensorSpec:
-    return TensorSpec(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
 def check_conv(tensors: Sequence[Any], options: Sequence[Any], cache: bool) -> Checked:

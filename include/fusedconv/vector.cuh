@@ -174,14 +174,6 @@ __device__ __forceinline__ void store_pack(T* at, const Pack<T, N>& pack, Lanes 
 
 // For a few values whose floating type is known only at run time.
 template <class F>
-__device__ __forceinline__ F load_as(DType dtype, const void* data, int64_t index) {
-  if (dtype == DType::kHalf) return float(static_cast<const __half*>(data)[index]);
-  if (dtype == DType::kBFloat16) return float(static_cast<const __nv_bfloat16*>(data)[index]);
-  if (dtype == DType::kFloat) return static_cast<const float*>(data)[index];
-  return static_cast<const double*>(data)[index];
-}
-
-template <class F>
 __device__ __forceinline__ void store_as(DType dtype, void* data, int64_t index, F value) {
   if (dtype == DType::kHalf) static_cast<__half*>(data)[index] = value;
   if (dtype == DType::kBFloat16) static_cast<__nv_bfloat16*>(data)[index] = value;

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fusedconv.backends.cuda import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.layout import dense_strides, same_order
 from fusedconv.backends.problem import ConvProblem, TensorSpec
@@ -53,7 +54,7 @@ class Conformer:
 
     def addresses(self, operands: Sequence[Any]) -> tuple[list[int], Any]:
         """0 for an absent operand. The second item must be kept until the launch."""
-        addresses = [0 if t is None else t.data_ptr() for t in operands]
+        addresses = elementwise.addresses(*operands)
         if not self._misfits and gcd(_ALIGNMENT, *addresses) == _ALIGNMENT:
             return addresses, None
         copies = []

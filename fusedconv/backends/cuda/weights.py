@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.layout import dense_strides
 from fusedconv.backends.problem import TensorSpec
@@ -15,7 +15,7 @@ from fusedconv.backends.problem import TensorSpec
 def _job(
     weight: Tensor, dtype: torch.dtype, to: int, strides: Any, others: Sequence[Any], eps: float
 ) -> tuple[Any, ...]:
-    addresses = [weight.data_ptr(), to, *[0 if t is None else t.data_ptr() for t in others]]
+    addresses = [weight.data_ptr(), to, *elementwise.addresses(*others)]
     codes = DTYPE_CODES[weight.dtype], DTYPE_CODES[dtype]
     return *codes, weight.shape, weight.stride(), strides, addresses, eps
 
