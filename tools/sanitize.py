@@ -1,6 +1,7 @@
 """Runs the kernels' tests under a tool of compute-sanitizer: sanitize.py TOOL [PYTEST ARGS]."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ FILES = [f"tests/test_{name}.py" for name in KERNELS]
 LEFT_OUT = ["billion", "gradcheck", "kinks", "one_kernel", "one_launch", "tuner"]
 # PyTorch's own large reductions read scratch memory that nothing wrote.
 HARMLESS = "at::native::reduce_kernel"
+READ_DETAILS = re.compile(r"=+ *(Uninitialized|by thread|Address|$)")
 
 
 def main(tool: str, *arguments: str) -> int:
@@ -31,7 +33,7 @@ def main(tool: str, *arguments: str) -> int:
             if tool == "initcheck" and "=========" in line and "SUMMARY" not in line:
                 reports += "Uninitialized" in line
                 harmless += HARMLESS in line
-                if " at " not in line or HARMLESS in line:
+                if HARMLESS in line or READ_DETAILS.match(line):
                     continue
             print(line, end="", flush=True)
     if tool == "initcheck":
