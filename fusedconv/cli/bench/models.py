@@ -42,6 +42,13 @@ def _images(batch: int, size: tuple[int, int], dtype: torch.dtype) -> Tensor:
     return torch.randn(batch, 3, *size, device="cuda").to(dtype, memory_format=torch.channels_last)
 
 
+def _bytes_under_autocast(model: nn.Module, x: Tensor) -> int:
+    """Like a frozen model, and unlike the cast peers, this one keeps its float32 weights."""
+    call = torch.autocast("cuda", x.dtype, cache_enabled=False)(functools.partial(model, x))
+    call()
+    return sum(t.nbytes for t in (x, *model.state_dict().values())) + harness.peak_bytes(call)
+
+
 def _measure(bench: Bench, case: str, name: str, x: Tensor) -> Iterator[Row]:
     model, dtype, batch = random_resnet(name), x.dtype, len(x)
     expected, flops = _exact(model, harness.ends(x))
@@ -65,6 +72,7 @@ def _measure(bench: Bench, case: str, name: str, x: Tensor) -> Iterator[Row]:
         weights = harness.allocated_bytes() - before
         memory[contestant] = (weights + x.nbytes + harness.peak_bytes(call)) / _MIB
     harness.check(case, errors, 10 * harness.tolerance_of(dtype))
+    memory["eager under autocast"] = _bytes_under_autocast(model, x) / _MIB
 
     floor = bench.floor(0, flops * batch)
     yield {
