@@ -1,5 +1,7 @@
 """Our own tensor-core kernels, each forced, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,6 +89,19 @@ def test_many_tiles_a_block_give_the_same_result_each_time(kind, engine):
     with only(kind, engine):
         y = check(x, weight, bias, 1, 1, residual=residual)
         assert torch.equal(y, conv_bias_act(x, weight, bias, 1, 1, residual=residual))
+
+
+@pytest.mark.parametrize("tile", [128, 256])
+@pytest.mark.parametrize("dtype, c, r", [(HALF, 256, 3), (BFLOAT, 2176, 1)])
+def test_long_sums_whose_tiles_are_stored_during_the_next(tile, dtype, c, r):
+    x, weight, bias = layer("cuda", c, 512, r, (45, 43), n=5, dtype=dtype)
+    residual, gate = noise(10, 512, 45, 43, device="cuda", dtype=dtype, layout=NHWC).chunk(2)
+    problem = problem_of(spoil(x), weight, bias, residual, 1, r // 2)
+    gated = replace(problem, mask=problem.result, mask_gates=True)
+    with only(WIDE, tile):
+        y = check(x, weight, bias, 1, r // 2, residual=residual)
+        gated_y = cuda_conv.conv(gated, x, weight, bias, None, residual, gate)
+    torch.testing.assert_close(gated_y, y.where(gate > 0, 0), rtol=0, atol=0, equal_nan=True)
 
 
 @halves

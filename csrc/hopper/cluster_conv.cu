@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kWarpgroup)
   const Barrier full{base + kBarriersAt};
   const auto cluster = cooperative_groups::this_cluster();
   const int rank = blockIdx.x % Blocks, pixel = blockIdx.x / Blocks * kSide;
-  const int filter = blockIdx.y * kSide, lane = threadIdx.x % kWarpSize;
+  const int filter = blockIdx.y * kSide, warp = warp_index(), lane = threadIdx.x % kWarpSize;
   const int total = p.terms[0].steps + p.terms[1].steps;
   const int first = total * rank / Blocks, steps = total * (rank + 1) / Blocks - first;
 
@@ -47,13 +47,13 @@ __global__ void __launch_bounds__(kWarpgroup)
       const uint32_t stage = base + step % kStages * 2 * kTileBytes;
       const Barrier done = full[step % kStages];
       done.arrive_expecting(2 * kTileBytes);
-      term.load_x(stage, done, index, pixel);
+      term.load_x(stage, done, term.place_of(index, pixel));
       term.weight.load(stage + kTileBytes, done, index * kDepth, filter);
     });
   };
 
   if (threadIdx.x < kStages) full[threadIdx.x].init(1);
-  if (threadIdx.x == kWarpSize) {
+  if (warp == 1 && is_elected()) {
     p.terms[0].prefetch_maps();
     p.terms[1].prefetch_maps();
     for (int step = 0; pixel == 0 && step < steps; ++step) {
@@ -63,8 +63,9 @@ __global__ void __launch_bounds__(kWarpgroup)
   // Also tells that the others have started, and their shared memory may be written.
   Blocks > 1 ? cluster.sync() : __syncthreads();
   await_earlier_kernels();
-  for (int step = threadIdx.x / kWarpSize; lane == 0 && step < min(steps, kStages); step += 4)
-    load(step);
+  if (is_elected()) {
+    for (int step = warp; step < min(steps, kStages); step += 4) load(step);
+  }
 
   // A thread finishes four filters of every eighth row of this block's share.
   constexpr int kShare = kSide / Blocks, kRounds = kShare / 8;
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kWarpgroup)
     await_products<1>();
     if (step > 0 && step - 1 + kStages < steps) {
       __syncthreads();
-      if (threadIdx.x == 0) load(step - 1 + kStages);
+      if (warp == 0 && is_elected()) load(step - 1 + kStages);
     }
   }
   await_products<0>();
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(kWarpgroup)
   float* partials = shared_pointer<float>(base + kPartialsAt);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int mine = threadIdx.x / kWarpSize * 16 + 8 * half + lane / 4;
+    const int mine = warp * 16 + 8 * half + lane / 4;
     float* to = Blocks > 1 ? cluster.map_shared_rank(partials, mine / kShare) : partials;
     to += (rank * kShare + mine % kShare) * kPitch + lane % 4 * 2;
 #pragma unroll

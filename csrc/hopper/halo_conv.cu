@@ -50,7 +50,9 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
   const Barrier full{base + kBarriersAt}, other_full = full[kStages];
   const int pitch = p.width() + 2, filter = blockIdx.y * kDepth;
   const int count = (p.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
-  const bool has_other = p.operands.residual || p.operands.gate, is_leader = threadIdx.x == 0;
+  const bool has_other = p.operands.residual || p.operands.gate;
+  const int warp = warp_index();
+  const auto is_leader = [&] { return warp == 0 && is_elected(); };
   const auto corner = [&](int turn) { return p.corner(blockIdx.x + turn * gridDim.x); };
   const auto load = [&](int turn) {
     if (turn >= count) return;
@@ -61,10 +63,12 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
   };
 
   if (threadIdx.x <= kStages) full[threadIdx.x].init(1);
-  if (is_leader) p.x.prefetch_map();
+  if (is_leader()) p.x.prefetch_map();
   __syncthreads();
   await_earlier_kernels();
-  for (int turn = 0; is_leader && turn < kStages; ++turn) load(turn);
+  if (is_leader()) {
+    for (int turn = 0; turn < kStages; ++turn) load(turn);
+  }
 
   const FilterRows<T> rows(filter, p.operands.bias);
   Fragment weights[kTaps * kStepsPerRow];
@@ -84,7 +88,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
     float sums[kPixels / 2];
     rows.start(sums);
     full[turn % kStages].wait(turn / kStages % 2);
-    if (is_leader) {
+    if (is_leader()) {
       await_stores<1>();
       if (has_other) {
         other_full.arrive_expecting(p.width() * p.height * kRowBytes);
@@ -105,7 +109,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
     await_products<0>();
     pin(sums);
     __syncthreads();
-    if (is_leader) load(turn + kStages);
+    if (is_leader()) load(turn + kStages);
     if (has_other) other_full.wait(turn % 2);
     __syncwarp();
 
@@ -119,7 +123,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
     }
     publish_writes();
     __syncthreads();
-    if (is_leader) p.y.store(result, filter, corner(turn));
+    if (is_leader()) p.y.store(result, filter, corner(turn));
   }
   await_stores<0>();
 }

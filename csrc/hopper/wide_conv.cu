@@ -6,6 +6,9 @@
 // filters of its pixels in turn, and each finished tile is that layer's operand straight from
 // registers, so y is never read back. Device memory sees every tensor once. For a batch norm it can
 // sum y's moments on their way out.
+//
+// Long sums run at the GPU's power limit. Sharing the weights' loads between two blocks does not
+// make them faster.
 #include <algorithm>
 
 #include "fusedconv/hopper/copies.cuh"
@@ -24,6 +27,10 @@ constexpr int kStagingAt = kSlots * kSlotBytes;
 constexpr int kBarriersAt = kStagingAt + 2 * kConsumerWarps * kStagedBytes;
 constexpr int kSharedBytes = kBarriersAt + 2 * kSlots * 8 + kSwizzleSpan;
 
+constexpr int kFewestStepsToStoreLate = 32;  // Shorter sums lose more than they hide.
+
+enum class Stores { kAtOnce, kSummed, kLate };
+
 struct Params {
   Term terms[2];
   Tiles residual, gate, y, next_weight, next_y;
@@ -31,6 +38,8 @@ struct Params {
   int pixels, filters, items;
   Divisor items_per_row;
   bool relu, next_relu, from_start;
+
+  __host__ __device__ int steps() const { return terms[0].steps + terms[1].steps; }
 };
 
 // Both sides walk the slots in the same order.
@@ -54,6 +63,12 @@ class Ring {
 
   __device__ __forceinline__ void fill(const Tiles& tiles, int rows, int channel, int row) {
     fill(rows, [&](uint32_t to, Barrier done) { tiles.load(to, done, channel, row); });
+  }
+
+  // A weight's two slots must adjoin, so near the ring's end they come before the pixels' slot.
+  template <int Filters>
+  __device__ __forceinline__ bool is_weight_first() const {
+    return Filters > kSlotRows && slot_ == kSlots - 2;
   }
 
   __device__ __forceinline__ uint32_t take() {
@@ -83,7 +98,7 @@ class Ring {
   int slot_ = 0, parity_ = 0, oldest_ = 0;
 };
 
-// A weight of this many filters takes kCount slots a step, and as many products.
+// A weight of this many filters takes kCount slots a step.
 template <int Filters>
 struct Parts {
   static constexpr int kRows = Filters < kSlotRows ? Filters : kSlotRows;
@@ -111,10 +126,12 @@ __device__ __forceinline__ void produce(const Params& p, Ring ring) {
     for (; filter < end; filter += Filters) {
 #pragma unroll
       for (const Term& term : p.terms) {
-        for (int step = 0; step < term.steps; ++step) {
-          ring.fill(kPixels,
-                    [&](uint32_t to, Barrier done) { term.load_x(to, done, step, pixel); });
-          fill_weight(Parts<Filters>{}, term.weight, step * kDepth, filter);
+        Term::Place at = term.place_of(0, pixel);
+        for (int step = 0; step < term.steps; ++step, term.advance(at)) {
+          const bool is_weight_first = ring.is_weight_first<Filters>();
+          if (is_weight_first) fill_weight(Parts<Filters>{}, term.weight, step * kDepth, filter);
+          ring.fill(kPixels, [&](uint32_t to, Barrier done) { term.load_x(to, done, at); });
+          if (!is_weight_first) fill_weight(Parts<Filters>{}, term.weight, step * kDepth, filter);
         }
       }
       for (int channel = filter; channel < filter + Filters; channel += kDepth) {
@@ -135,24 +152,36 @@ class Consumer {
 
   template <int N>
   static __device__ __forceinline__ void start(float (&sums)[N], const void* bias, int filter) {
-    const T* mine = static_cast<const T*>(bias) + filter + threadIdx.x % 4 * 2;
+    const auto* pairs = static_cast<const uint32_t*>(bias) + filter / 2 + threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < N; i += 4) {
-      const auto pair = convert<float>(bias ? load_pack<2>(mine + 2 * i) : Pack<T, 2>{});
+      const auto pair = convert<float>(bit_cast<Pack<T, 2>>(bias ? pairs[i] : 0));
       sums[i] = sums[i + 2] = pair[0];
       sums[i + 1] = sums[i + 3] = pair[1];
     }
     pin(sums);
   }
 
-  template <int N>
-  __device__ __forceinline__ void convolve(float (&sums)[N], int steps) {
+  // Calls meanwhile() once a step, while the tensor cores are busy.
+  template <int N, class Work>
+  __device__ __forceinline__ void convolve(float (&sums)[N], int steps, Work&& meanwhile) {
     constexpr int kSlotsPerStep = 1 + Parts<2 * N>::kCount;
     for (int step = 0; step < steps; ++step) {
-      const uint64_t x = describe_rows(ring_.take() + top_ / 64 * 64 * kRowBytes);
-      multiply_by_weight(sums, [&](int k) { return x + k * kNextStep; });
+      const bool is_weight_first = ring_.is_weight_first<2 * N>();
+      uint32_t slots[kSlotsPerStep];
+#pragma unroll
+      for (uint32_t& slot : slots) slot = ring_.take();
+      const uint32_t pixels = is_weight_first ? slots[kSlotsPerStep - 1] : slots[0];
+      const uint64_t x = describe_rows(pixels + top_ / 64 * 64 * kRowBytes);
+      const uint64_t weight = describe_rows(is_weight_first ? slots[0] : slots[1]);
+      begin_products();
+#pragma unroll
+      for (int k = 0; k < kStepsPerRow; ++k)
+        multiply<T, 2 * N>(sums, x + k * kNextStep, weight + k * kNextStep);
+      commit_products();
       await_products<1>();
       if (step > 0) ring_.release(kSlotsPerStep);
+      meanwhile();
     }
     await_products<0>();
     pin(sums);
@@ -163,8 +192,7 @@ class Consumer {
   __device__ __forceinline__ void convolve_next(float (&sums)[N], Fragment (&y)[Count]) {
     pin(y);
 #pragma unroll
-    for (int i = 0; i < Count; i += kStepsPerRow)
-      multiply_by_weight(sums, [&](int k) -> const Fragment& { return y[i + k]; });
+    for (int i = 0; i < Count; i += kStepsPerRow) multiply_by_next_weight(sums, y + i);
     await_products<0>();
     pin(sums);
     pin(y);
@@ -184,13 +212,13 @@ class Consumer {
   // Returns where the rows lie in shared memory until the store after the next.
   __device__ __forceinline__ uint32_t store(const Tiles& to, const Fragment* y, int channel,
                                             int pixel) {
-    if (lane() == 0) await_stores<1>();
+    if (is_elected()) await_stores<1>();
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < kStepsPerRow; ++k) store_fragment<false>(row_of(staged_ + turn_, k), y[k]);
     publish_writes();
     __syncwarp();
-    if (lane() == 0) to.store(staged_ + turn_, channel, pixel + top_);
+    if (is_elected()) to.store(staged_ + turn_, channel, pixel + top_);
     turn_ ^= kStagedBytes;
     return staged_ + (turn_ ^ kStagedBytes);
   }
@@ -203,8 +231,8 @@ class Consumer {
     return swizzled(tile, lane() % 16, 2 * k + lane() / 16);
   }
 
-  template <int N, class Left>
-  __device__ __forceinline__ void multiply_by_weight(float (&sums)[N], Left&& left) {
+  template <int N>
+  __device__ __forceinline__ void multiply_by_next_weight(float (&sums)[N], const Fragment* y) {
     using P = Parts<2 * N>;
     uint64_t weights[P::kCount];
 #pragma unroll
@@ -214,7 +242,7 @@ class Consumer {
     for (int k = 0; k < kStepsPerRow; ++k) {
 #pragma unroll
       for (int i = 0; i < P::kCount; ++i)
-        multiply<T, P::kRows>(sums + i * kSlotRows / 2, left(k), weights[i] + k * kNextStep);
+        multiply<T, P::kRows>(sums + i * kSlotRows / 2, y[k], weights[i] + k * kNextStep);
     }
     commit_products();
   }
@@ -232,6 +260,34 @@ class Consumer {
   uint32_t staged_, turn_ = 0;
 };
 
+// For a long sum alone. A finished tile waits in registers, and leaves 64 channels at a time during
+// the first steps of the next one.
+template <class T, int Filters>
+__device__ __forceinline__ void consume_storing_late(const Params& p, Consumer<T> warp) {
+  static_assert(Filters / kDepth <= kFewestStepsToStoreLate);
+  Fragment y[Filters / 16];
+  int y_pixel = 0, y_filter = 0, stored = Filters;
+  const auto store = [&](int channels) {
+    if (stored == Filters) return;
+#pragma unroll
+    for (int c = 0; c < Filters; c += kDepth) {
+      if (stored <= c && c < stored + channels) warp.store(p.y, y + c / 16, y_filter + c, y_pixel);
+    }
+    stored += channels;
+  };
+  for_each_item<Filters, 0>(p, [&](int pixel, int filter, int) {
+    float sums[Filters / 2];
+    warp.start(sums, p.operands.bias, filter);
+    warp.convolve(sums, p.steps(), [&] { store(kDepth); });
+#pragma unroll
+    for (int c = 0; c < Filters; c += kDepth)
+      warp.finish(sums + c / 2, y + c / 16, p.operands.residual, p.relu, p.operands.gate);
+    y_pixel = pixel, y_filter = filter, stored = 0;
+  });
+  store(Filters);
+  await_stores<0>();
+}
+
 template <class T, int Filters, int Next, bool Summing>
 __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp, uint32_t base) {
   const Operands& o = p.operands;
@@ -243,7 +299,7 @@ __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp, uint3
     for (; filter < end; filter += Filters) {
       float sums[Filters / 2];
       warp.start(sums, o.bias, filter);
-      warp.convolve(sums, p.terms[0].steps + p.terms[1].steps);
+      warp.convolve(sums, p.steps(), [] {});
       Fragment y[Filters / 16];
 #pragma unroll
       for (int c = 0; c < Filters; c += kDepth) {
@@ -272,20 +328,24 @@ __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp, uint3
   }
 }
 
-template <class T, int Filters, int Next, bool Summing>
+template <class T, int Filters, int Next, Stores How>
 __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_constant__ Params p) {
   const uint32_t base = shared_base();
-  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
+  const int warp = warp_index();
   if (threadIdx.x < kSlots) Ring(base).init(threadIdx.x);
   if (threadIdx.x == kWarpSize) p.terms[0].prefetch_maps();
   __syncthreads();
   await_earlier_kernels();
   if (warp >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == kConsumerWarps * kWarpSize) produce<Filters, Next>(p, Ring(base));
+    if (warp == kConsumerWarps && is_elected()) produce<Filters, Next>(p, Ring(base));
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<T, Filters, Next, Summing>(p, Consumer<T>(base, warp), base);
+    if constexpr (How == Stores::kLate) {
+      consume_storing_late<T, Filters>(p, Consumer<T>(base, warp));
+    } else {
+      consume<T, Filters, Next, How == Stores::kSummed>(p, Consumer<T>(base, warp), base);
+    }
   }
 }
 
@@ -314,13 +374,20 @@ bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
   if constexpr (Next == 0) {
     if (o.moments) {
       // Whole rows of tiles, so that each block stays with its filters.
-      launch_early<wide_conv_kernel<T, Filters, 0, true>>(
+      launch_early<wide_conv_kernel<T, Filters, 0, Stores::kSummed>>(
           {wide_moment_rows(c) * per_row, kThreads, kSharedBytes}, stream, p);
       return true;
     }
   }
-  launch_early<wide_conv_kernel<T, Filters, Next, false>>(
-      {std::min(p.items, multiprocessors()), kThreads, kSharedBytes}, stream, p);
+  const int blocks = std::min(p.items, multiprocessors());
+  const LaunchShape shape{blocks, kThreads, kSharedBytes};
+  if constexpr (Next == 0 && Filters > kDepth) {
+    if (p.steps() >= kFewestStepsToStoreLate && p.items > blocks) {
+      launch_early<wide_conv_kernel<T, Filters, 0, Stores::kLate>>(shape, stream, p);
+      return true;
+    }
+  }
+  launch_early<wide_conv_kernel<T, Filters, Next, Stores::kAtOnce>>(shape, stream, p);
   return true;
 }
 

@@ -25,6 +25,17 @@ __device__ __forceinline__ void publish_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// The same for all lanes, in a way that the compiler can see.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+
+// True for one lane of a warp, always the same. Unlike a test of the lane's number, it lets the
+// compiler issue copies from uniform registers and without a loop over the lanes.
+__device__ __forceinline__ bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 struct Barrier {
   uint32_t address;
 
@@ -172,15 +183,36 @@ struct Term {
     weight.prefetch_map();
   }
 
-  __device__ __forceinline__ void load_x(uint32_t to, Barrier done, int step, int pixel) const {
-    if (is_pointwise) return x.load(to, done, step * kDepth, pixel);
+  // Where a step reads, for the tile that starts at `pixel`.
+  struct Place {
+    int pixel;
+    int3 corner;
+    int channel, right, down;
+  };
+
+  __device__ __forceinline__ Place place_of(int step, int pixel) const {
+    if (is_pointwise) return {pixel, {}, step * kDepth, 0, 0};
     int block, right, column, row;
     const int down = taps_per_row.divide_small(blocks_per_tap.divide_small(step, block), right);
     const int image = out_height.divide_small(out_width.divide_small(pixel, column), row);
     const int3 corner{column * source.stride[1] - source.padding[1],
                       row * source.stride[0] - source.padding[0], image};
-    x.load_tap(to, done, block * kDepth, corner, right * source.dilation[1],
-               down * source.dilation[0]);
+    return {pixel, corner, block * kDepth, right, down};
+  }
+
+  // To the next step. One thread cannot keep up with the products if it divides for each.
+  __device__ __forceinline__ void advance(Place& at) const {
+    if ((at.channel += kDepth) < source.channels) return;
+    at.channel = 0;
+    if (++at.right < source.kernel[1]) return;
+    at.right = 0;
+    ++at.down;
+  }
+
+  __device__ __forceinline__ void load_x(uint32_t to, Barrier done, const Place& at) const {
+    if (is_pointwise) return x.load(to, done, at.channel, at.pixel);
+    x.load_tap(to, done, at.channel, at.corner, at.right * source.dilation[1],
+               at.down * source.dilation[0]);
   }
 };
 

@@ -71,10 +71,14 @@ __device__ __forceinline__ void pin(Fragment (&fragments)[N]) {
 #define FC_SUMS16(i) FC_SUMS4(i), FC_SUMS4(i + 4), FC_SUMS4(i + 8), FC_SUMS4(i + 12)
 #define FC_SUMS32 FC_SUMS16(0), FC_SUMS16(16)
 #define FC_SUMS64 FC_SUMS32, FC_SUMS16(32), FC_SUMS16(48)
+#define FC_SUMS128 FC_SUMS64, FC_SUMS16(64), FC_SUMS16(80), FC_SUMS16(96), FC_SUMS16(112)
 #define FC_TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define FC_LIST30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" FC_TEN(1) FC_TEN(2)
 #define FC_LIST32 "{" FC_LIST30 ",%30,%31}"
-#define FC_LIST64 "{" FC_LIST30 FC_TEN(3) FC_TEN(4) FC_TEN(5) ",%60,%61,%62,%63}"
+#define FC_LIST60 FC_LIST30 FC_TEN(3) FC_TEN(4) FC_TEN(5)
+#define FC_LIST64 "{" FC_LIST60 ",%60,%61,%62,%63}"
+#define FC_LIST120 FC_LIST60 FC_TEN(6) FC_TEN(7) FC_TEN(8) FC_TEN(9) FC_TEN(10) FC_TEN(11)
+#define FC_LIST128 "{" FC_LIST120 ",%120,%121,%122,%123,%124,%125,%126,%127}"
 #define FC_PRODUCT(n, arguments, ...)                                                             \
   if constexpr (std::is_same_v<T, __half>) {                                                      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " arguments : __VA_ARGS__); \
@@ -86,11 +90,13 @@ __device__ __forceinline__ void pin(Fragment (&fragments)[N]) {
 // sums += a * transposed b, for 64 x 16 of a and N x 16 of b.
 template <class T, int N>
 __device__ __forceinline__ void multiply(float* sums, uint64_t a, uint64_t b) {
-  static_assert(N == 64 || N == 128);
+  static_assert(N == 64 || N == 128 || N == 256);
   if constexpr (N == 64) {
     FC_PRODUCT(64, FC_LIST32 ", %32, %33, 1, 1, 1, 0, 0;", FC_SUMS32 : "l"(a), "l"(b))
-  } else {
+  } else if constexpr (N == 128) {
     FC_PRODUCT(128, FC_LIST64 ", %64, %65, 1, 1, 1, 0, 0;", FC_SUMS64 : "l"(a), "l"(b))
+  } else {
+    FC_PRODUCT(256, FC_LIST128 ", %128, %129, 1, 1, 1, 0, 0;", FC_SUMS128 : "l"(a), "l"(b))
   }
 }
 
