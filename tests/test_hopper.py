@@ -231,6 +231,42 @@ def test_the_next_layer_over_many_tiles_a_block():
     check_joint((WIDE, 128, FOLLOWER), HALF, 300, None, 64)
 
 
+def assert_hundreds_of_runs_agree(run):
+    """A slot that is refilled before it has been read spoils a few values, now and then."""
+    first = run()
+    assert sum((run() != first).sum() for _ in range(400)) == 0
+
+
+@pytest.mark.parametrize("next_filters", [64, 128, 256])
+def test_hundreds_of_joined_runs_agree(next_filters):
+    x, weight, bias = layer("cuda", 256, 1024, 1, (14, 14), n=64)
+    residual, next_weight, next_bias = layer("cuda", 1024, next_filters, 1, (14, 14), n=64)
+    parts = problem_of(x, weight, bias, residual), problem_of(residual, next_weight, next_bias)
+    joint = JointProblem(parts[0], None, parts[1], None)
+    operands = x, weight, bias, residual, None, next_weight, next_bias
+    with only(WIDE, 128, FOLLOWER):
+        assert_hundreds_of_runs_agree(lambda: torch.cat(cuda_conv.conv(joint, *operands), 1))
+
+
+@pytest.mark.parametrize(
+    "kind, engine, c, r, is_gated",
+    [
+        *((WIDE, tile, 256, r, True) for tile in (64, 128, 256) for r in (1, 3)),
+        (HALO, -1, 64, 3, False),
+        (CLUSTER, 2, 256, 3, False),
+    ],
+)
+def test_hundreds_of_runs_agree(kind, engine, c, r, is_gated):
+    x, weight, bias = layer("cuda", c, 1024, r, (14, 14), n=64 if kind != CLUSTER else 16)
+    residual, gate = (torch.randn_like(F.conv2d(x, weight, padding=r // 2)) for _ in range(2))
+    problem = problem_of(x, weight, bias, residual, 1, r // 2)
+    if is_gated:
+        problem = replace(problem, mask=problem.result, mask_gates=True)
+    operands = x, weight, bias, None, residual, gate if is_gated else None
+    with only(kind, engine):
+        assert_hundreds_of_runs_agree(lambda: cuda_conv.conv(problem, *operands))
+
+
 @pytest.mark.parametrize("kind, engine", [(WIDE, 64), (CLUSTER, 4), (HALO, -1)])
 def test_a_layer_is_one_kernel(kind, engine):
     operands = layer("cuda", 64, 64)

@@ -8,7 +8,7 @@ import sys
 KERNELS = ("batch_norm", "bias_act", "hopper", "upfirdn2d", "weights")
 FILES = [f"tests/test_{name}.py" for name in KERNELS]
 # Too slow there, or they use the profiler, which cannot run beside the sanitizer.
-LEFT_OUT = ["billion", "gradcheck", "kinks", "one_kernel", "one_launch", "tuner"]
+LEFT_OUT = ["billion", "gradcheck", "hundreds", "kinks", "one_kernel", "one_launch", "tuner"]
 # PyTorch's own large reductions read scratch memory that nothing wrote.
 HARMLESS = "at::native::reduce_kernel"
 READ_DETAILS = re.compile(r"=+ *(Uninitialized|by thread|Address|$)")

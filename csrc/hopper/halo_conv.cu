@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
       if (p.operands.gate) apply_gate<T>(y, load_fragment<true>(at));
       store_fragment<true>(at, y);
     }
-    publish_writes();
+    settle_shared_memory();
     __syncthreads();
     if (is_leader()) p.y.store(result, filter, corner(turn));
   }

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
   const FilterRows<T> rows(blockIdx.y * kDepth, p.operands.bias);
   Fragment weights[2 * kSide];
   load_filters<T>(p, rows.first, weights);
-  publish_writes();
+  settle_shared_memory();
   __syncthreads();
 
   const uint32_t floor = floor_of<T>(p.conv.relu);
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
       }
     }
     input.put(base, 4 * step + 12);
-    publish_writes();
+    settle_shared_memory();
     __syncthreads();
     if constexpr (Pooled) {
       if (first + step >= own) write_row<T, true>(p, staged, image, first + step, left);

@@ -216,7 +216,7 @@ class Consumer {
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < kStepsPerRow; ++k) store_fragment<false>(row_of(staged_ + turn_, k), y[k]);
-    publish_writes();
+    settle_shared_memory();
     __syncwarp();
     if (is_elected()) to.store(staged_ + turn_, channel, pixel + top_);
     turn_ ^= kStagedBytes;
@@ -252,6 +252,7 @@ class Consumer {
     const uint32_t tile = ring_.take() + top_ * kRowBytes;
 #pragma unroll
     for (int k = 0; k < kStepsPerRow; ++k) use(k, load_fragment<false>(row_of(tile, k)));
+    settle_shared_memory();
     ring_.release(1);
   }
 
@@ -380,7 +381,7 @@ bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
     }
   }
   const int blocks = std::min(p.items, multiprocessors());
-  const LaunchShape shape{blocks, kThreads, kSharedBytes};
+  const LaunchShape shape{dim3(blocks), kThreads, kSharedBytes};
   if constexpr (Next == 0 && Filters > kDepth) {
     if (p.steps() >= kFewestStepsToStoreLate && p.items > blocks) {
       launch_early<wide_conv_kernel<T, Filters, 0, Stores::kLate>>(shape, stream, p);

@@ -20,8 +20,9 @@ __device__ __forceinline__ T* shared_pointer(uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-__device__ __forceinline__ void publish_writes() {
+// Completes this thread's reads and writes of shared memory, before the copy engine or the tensor
+// cores touch it. A barrier does not: its arrival can overtake a read.
+__device__ __forceinline__ void settle_shared_memory() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -44,7 +45,7 @@ struct Barrier {
   __device__ void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
                  : "memory");
-    publish_writes();
+    settle_shared_memory();
   }
   __device__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
