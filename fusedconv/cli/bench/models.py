@@ -72,6 +72,7 @@ def _measure(bench: Bench, case: str, name: str, x: Tensor) -> Iterator[Row]:
         weights = harness.allocated_bytes() - before
         memory[contestant] = (weights + x.nbytes + harness.peak_bytes(call)) / _MIB
     harness.check(case, errors, 10 * harness.tolerance_of(dtype))
+    harness.check(case, {OURS: errors[OURS]}, 1.5 * errors["eager"])
     memory["eager under autocast"] = _bytes_under_autocast(model, x) / _MIB
 
     floor = bench.floor(0, flops * batch)
