@@ -11,8 +11,8 @@
 // make them faster.
 #include <algorithm>
 
-#include "fusedconv/hopper/copies.cuh"
 #include "fusedconv/hopper/moments.cuh"
+#include "fusedconv/hopper/ring.cuh"
 #include "fusedconv/launch.cuh"
 
 namespace fusedconv::hopper {
@@ -21,11 +21,10 @@ namespace {
 constexpr int kPixels = 128;
 constexpr int kConsumerWarps = 8, kWarpRows = 16;
 constexpr int kThreads = 3 * kWarpgroup;
-constexpr int kSlots = 12, kSlotRows = 128, kSlotBytes = kSlotRows * kRowBytes;
 constexpr int kStagedBytes = kWarpRows * kRowBytes;  // Each warp has two of these for its stores.
 constexpr int kStagingAt = kSlots * kSlotBytes;
 constexpr int kBarriersAt = kStagingAt + 2 * kConsumerWarps * kStagedBytes;
-constexpr int kSharedBytes = kBarriersAt + 2 * kSlots * 8 + kSwizzleSpan;
+constexpr int kSharedBytes = kBarriersAt + Ring::kBarriers * 8 + kSwizzleSpan;
 
 constexpr int kFewestStepsToStoreLate = 32;  // Shorter sums lose more than they hide.
 
@@ -40,69 +39,6 @@ struct Params {
   bool relu, next_relu, from_start;
 
   __host__ __device__ int steps() const { return terms[0].steps + terms[1].steps; }
-};
-
-// Both sides walk the slots in the same order.
-class Ring {
- public:
-  __device__ explicit Ring(uint32_t base)
-      : base_(base), full_{base + kBarriersAt}, empty_(full_[kSlots]) {}
-
-  __device__ void init(int slot) const {
-    full_[slot].init(1);
-    empty_[slot].init(kConsumerWarps);
-  }
-
-  template <class Load>
-  __device__ __forceinline__ void fill(int rows, Load&& load) {
-    empty_[slot_].wait(parity_ ^ 1);
-    full_[slot_].arrive_expecting(rows * kRowBytes);
-    load(base_ + slot_ * kSlotBytes, full_[slot_]);
-    advance();
-  }
-
-  __device__ __forceinline__ void fill(const Tiles& tiles, int rows, int channel, int row) {
-    fill(rows, [&](uint32_t to, Barrier done) { tiles.load(to, done, channel, row); });
-  }
-
-  // A weight's two slots must adjoin, so near the ring's end they come before the pixels' slot.
-  template <int Filters>
-  __device__ __forceinline__ bool is_weight_first() const {
-    return Filters > kSlotRows && slot_ == kSlots - 2;
-  }
-
-  __device__ __forceinline__ uint32_t take() {
-    full_[slot_].wait(parity_);
-    const uint32_t address = base_ + slot_ * kSlotBytes;
-    advance();
-    return address;
-  }
-
-  // Gives back the slots that this warp has held longest.
-  __device__ __forceinline__ void release(int count) {
-    __syncwarp();
-    const int lane = threadIdx.x % kWarpSize, slot = oldest_ + lane;
-    if (lane < count) empty_[slot < kSlots ? slot : slot - kSlots].arrive();
-    oldest_ += oldest_ + count < kSlots ? count : count - kSlots;
-  }
-
- private:
-  __device__ __forceinline__ void advance() {
-    if (++slot_ < kSlots) return;
-    slot_ = 0;
-    parity_ ^= 1;
-  }
-
-  uint32_t base_;
-  Barrier full_, empty_;
-  int slot_ = 0, parity_ = 0, oldest_ = 0;
-};
-
-// A weight of this many filters takes kCount slots a step.
-template <int Filters>
-struct Parts {
-  static constexpr int kRows = Filters < kSlotRows ? Filters : kSlotRows;
-  static constexpr int kCount = ceil_div(Filters, kSlotRows);
 };
 
 // Calls visit(pixel, first filter, end of the filters) for each of this block's items.
@@ -147,8 +83,8 @@ __device__ __forceinline__ void produce(const Params& p, Ring ring) {
 template <class T>
 class Consumer {
  public:
-  __device__ Consumer(uint32_t base, int warp)
-      : ring_(base), top_(warp * kWarpRows), staged_(base + kStagingAt + 2 * warp * kStagedBytes) {}
+  __device__ Consumer(Ring ring, uint32_t base, int warp)
+      : ring_(ring), top_(warp * kWarpRows), staged_(base + kStagingAt + 2 * warp * kStagedBytes) {}
 
   template <int N>
   static __device__ __forceinline__ void start(float (&sums)[N], const void* bias, int filter) {
@@ -333,19 +269,20 @@ template <class T, int Filters, int Next, Stores How>
 __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_constant__ Params p) {
   const uint32_t base = shared_base();
   const int warp = warp_index();
-  if (threadIdx.x < kSlots) Ring(base).init(threadIdx.x);
+  const Ring ring(base, {base + kBarriersAt});
+  if (threadIdx.x < kSlots) ring.init(threadIdx.x, kConsumerWarps);
   if (threadIdx.x == kWarpSize) p.terms[0].prefetch_maps();
   __syncthreads();
   await_earlier_kernels();
   if (warp >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == kConsumerWarps && is_elected()) produce<Filters, Next>(p, Ring(base));
+    if (warp == kConsumerWarps && is_elected()) produce<Filters, Next>(p, ring);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     if constexpr (How == Stores::kLate) {
-      consume_storing_late<T, Filters>(p, Consumer<T>(base, warp));
+      consume_storing_late<T, Filters>(p, Consumer<T>(ring, base, warp));
     } else {
-      consume<T, Filters, Next, How == Stores::kSummed>(p, Consumer<T>(base, warp), base);
+      consume<T, Filters, Next, How == Stores::kSummed>(p, Consumer<T>(ring, base, warp), base);
     }
   }
 }
