@@ -171,8 +171,8 @@ void upfirdn2d(int device, Address stream, UpfirdnParams params, Address x, Addr
 using SourceArg = std::tuple<int, Pair, Pair, Pair, Pair, Pair>;
 
 hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, SourceArg main,
-                                  SourceArg shortcut, bool relu, int next_filters, bool next_relu,
-                                  int knob, bool from_start, int x_dtype,
+                                  SourceArg shortcut, bool relu, int masking, int next_filters,
+                                  bool next_relu, int knob, bool from_start, int x_dtype,
                                   std::array<int, 4> x_strides, bool pooled) {
   const auto source = [](auto... fields) { return hopper::Source{fields...}; };
   return {DType(dtype),
@@ -182,6 +182,7 @@ hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, 
           std::apply(source, main),
           std::apply(source, shortcut),
           relu,
+          hopper::Masking(masking),
           next_filters,
           next_relu,
           knob,
@@ -193,7 +194,7 @@ hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, 
 
 // `p` has hopper::Operands' pointers, in its order.
 template <auto launch>
-void hopper_conv(int device, const hopper::Conv& conv, Address stream, std::array<Address, 12> p) {
+void hopper_conv(int device, const hopper::Conv& conv, Address stream, std::array<Address, 13> p) {
   py::gil_scoped_release release;
   DeviceGuard guard(device);
   launch(conv, std::apply([](auto... address) { return hopper::Operands{at(address)...}; }, p),

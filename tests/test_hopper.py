@@ -105,6 +105,26 @@ def test_long_sums_whose_tiles_are_stored_during_the_next(tile, dtype, c, r):
 
 
 @halves
+@pytest.mark.parametrize("tile", [128, 256])
+@pytest.mark.parametrize("c, r, n, size", [(64, 1, 5, (45, 43)), (256, 3, 3, (9, 11))])
+def test_a_scale_and_each_kind_of_mask(dtype, tile, c, r, n, size):
+    x, weight, bias = layer("cuda", c, 512, r, size, n, dtype=dtype)
+    residual = noise(n, 512, *size, device="cuda", dtype=dtype, layout=NHWC)
+    scale, factors = bias.flip(0), torch.randn_like(residual)
+    every_byte = torch.empty_like(residual, dtype=torch.int8).random_(-128, 128)
+    geometry = 1, r // 2
+    with only(WIDE, tile):
+        check(x, weight, None, *geometry, act="linear", scale=scale)
+        check(x, weight, bias, *geometry, scale=misaligned(scale))
+        check(x, weight, bias, *geometry, mask=(factors > 0)[:1, :1])
+        for mask in (factors > 0, every_byte, factors):
+            check(x, weight, bias, *geometry, act="linear", mask=misaligned(mask))
+            check(
+                spoil(x.clone()), weight, bias, *geometry, scale=scale, residual=residual, mask=mask
+            )
+
+
+@halves
 @pytest.mark.parametrize("k, padding", [(64, 1), (192, (0, 2))])
 @pytest.mark.parametrize("size", [(3, 3), (56, 56), (33, 71), (130, 5)])
 def test_3x3_from_64_channels(dtype, k, padding, size):
@@ -246,6 +266,15 @@ def test_hundreds_of_joined_runs_agree(next_filters):
     operands = x, weight, bias, residual, None, next_weight, next_bias
     with only(WIDE, 128, FOLLOWER):
         assert_hundreds_of_runs_agree(lambda: torch.cat(cuda_conv.conv(joint, *operands), 1))
+
+
+@pytest.mark.parametrize("tile", [128, 256])
+@pytest.mark.parametrize("dtype", [torch.bool, HALF])
+def test_hundreds_of_masked_runs_agree(tile, dtype):
+    x, weight, bias = layer("cuda", 256, 1024, 1, (14, 14), n=64)
+    mask = (F.conv2d(x, weight) > 0).to(dtype)
+    with only(WIDE, tile):
+        assert_hundreds_of_runs_agree(lambda: conv_bias_act(x, weight, bias, mask=mask))
 
 
 @pytest.mark.parametrize(

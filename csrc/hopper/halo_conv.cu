@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
   const Barrier full{base + kBarriersAt}, other_full = full[kStages];
   const int pitch = p.width() + 2, filter = blockIdx.y * kDepth;
   const int count = (p.tiles - blockIdx.x + gridDim.x - 1) / gridDim.x;
-  const bool has_other = p.operands.residual || p.operands.gate;
+  const bool has_other = p.operands.residual || p.operands.mask;
   const int warp = warp_index();
   const auto is_leader = [&] { return warp == 0 && is_elected(); };
   const auto corner = [&](int turn) { return p.corner(blockIdx.x + turn * gridDim.x); };
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
       const uint32_t at = result + places[j];
       if (p.operands.residual) add_fragment<T>(sums + 8 * j, load_fragment<true>(at));
       Fragment y = round_fragment<T>(sums + 8 * j, floor_of<T>(p.relu));
-      if (p.operands.gate) apply_gate<T>(y, load_fragment<true>(at));
+      if (p.operands.mask) apply_gate<T>(y, load_fragment<true>(at));
       store_fragment<true>(at, y);
     }
     settle_shared_memory();
@@ -145,7 +145,7 @@ void launch_halo(const Conv& c, const Operands& o, cudaStream_t stream) {
   const Params p{Tiles::of<4>(o.x, {kDepth, c.main.size[1], c.main.size[0], c.batch},
                               {kDepth, pitch, height + 2, 1}),
                  result(o.y),
-                 result(o.residual ? o.residual : o.gate),
+                 result(o.residual ? o.residual : o.mask),
                  o,
                  static_cast<int>(tiles_at(pitch) * c.batch),
                  height,

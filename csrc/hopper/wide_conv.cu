@@ -5,7 +5,7 @@
 // steps of the same sum, so it is never written. With a next 1x1 convolution a block takes all the
 // filters of its pixels in turn, and each finished tile is that layer's operand straight from
 // registers, so y is never read back. Device memory sees every tensor once. For a batch norm it can
-// sum y's moments on their way out.
+// sum y's moments on their way out. A residual and a mask come through the ring like the operands.
 //
 // Long sums run at the GPU's power limit. Sharing the weights' loads between two blocks does not
 // make them faster.
@@ -28,15 +28,16 @@ constexpr int kSharedBytes = kBarriersAt + Ring::kBarriers * 8 + kSwizzleSpan;
 
 constexpr int kFewestStepsToStoreLate = 32;  // Shorter sums lose more than they hide.
 
-enum class Stores { kAtOnce, kSummed, kLate };
+// kScaled stores late too, and takes a scale or a mask that is no gate.
+enum class Variant { kPlain, kSummed, kLate, kScaled };
 
 struct Params {
   Term terms[2];
-  Tiles residual, gate, y, next_weight, next_y;
+  Tiles residual, mask, y, next_weight, next_y;
   Operands operands;
   int pixels, filters, items;
   Divisor items_per_row;
-  bool relu, next_relu, from_start;
+  bool relu, next_relu, from_start, has_byte_mask;
 
   __host__ __device__ int steps() const { return terms[0].steps + terms[1].steps; }
 };
@@ -51,7 +52,7 @@ __device__ __forceinline__ void for_each_item(const Params& p, Visit&& visit) {
   }
 }
 
-template <int Filters, int Next>
+template <int Filters, int Next, bool Scaled>
 __device__ __forceinline__ void produce(const Params& p, Ring ring) {
   const auto fill_weight = [&](auto parts, const Tiles& weight, int channel, int filter) {
 #pragma unroll
@@ -72,7 +73,9 @@ __device__ __forceinline__ void produce(const Params& p, Ring ring) {
       }
       for (int channel = filter; channel < filter + Filters; channel += kDepth) {
         if (p.operands.residual) ring.fill(p.residual, kPixels, channel, pixel);
-        if (Next == 0 && p.operands.gate) ring.fill(p.gate, kPixels, channel, pixel);
+        // Bytes travel in pairs. Only the first half of each row is read from their slot.
+        const int column = Scaled && p.has_byte_mask ? channel / 2 : channel;
+        if (Next == 0 && p.operands.mask) ring.fill(p.mask, kPixels, column, pixel);
       }
       for (int channel = filter; Next && channel < filter + Filters; channel += kDepth)
         fill_weight(Parts<Next>{}, p.next_weight, channel, 0);
@@ -88,10 +91,9 @@ class Consumer {
 
   template <int N>
   static __device__ __forceinline__ void start(float (&sums)[N], const void* bias, int filter) {
-    const auto* pairs = static_cast<const uint32_t*>(bias) + filter / 2 + threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < N; i += 4) {
-      const auto pair = convert<float>(bit_cast<Pack<T, 2>>(bias ? pairs[i] : 0));
+      const auto pair = pair_for(i, bias, filter);
       sums[i] = sums[i + 2] = pair[0];
       sums[i + 1] = sums[i + 3] = pair[1];
     }
@@ -135,10 +137,29 @@ class Consumer {
     ring_.release(Count / kStepsPerRow * Parts<2 * N>::kCount);
   }
 
+  // Does all but the ReLU to the sums of 64 channels. With a scale they began without the bias.
+  __device__ __forceinline__ void scale_and_mask(float* sums, const Params& p, int channel) {
+    const Operands& o = p.operands;
+    if (o.scale) {
+#pragma unroll
+      for (int i = 0; i < kDepth / 2; i += 4) {
+        const auto scale = pair_for(i, o.scale, channel), bias = pair_for(i, o.bias, channel);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * scale[j % 2] + bias[j % 2];
+      }
+    }
+    if (o.residual) add_slot(sums);
+    if (o.mask && p.has_byte_mask) {
+      multiply_by_slot_of_bytes(sums);
+    } else if (o.mask) {
+      read_slot([&](int k, Fragment f) { multiply_by_fragment<T>(sums + 8 * k, f); });
+    }
+  }
+
   // Turns the sums of 64 channels into results.
   __device__ __forceinline__ void finish(float* sums, Fragment* y, bool residual, bool relu,
                                          bool gate) {
-    if (residual) read_slot([&](int k, Fragment f) { add_fragment<T>(sums + 8 * k, f); });
+    if (residual) add_slot(sums);
 #pragma unroll
     for (int k = 0; k < kStepsPerRow; ++k)
       y[k] = round_fragment<T>(sums + 8 * k, floor_of<T>(relu));
@@ -167,6 +188,12 @@ class Consumer {
     return swizzled(tile, lane() % 16, 2 * k + lane() / 16);
   }
 
+  // The two values of a vector for this thread's sums `i` to `i + 3`. Zeros if there is no vector.
+  static __device__ __forceinline__ Pack<float, 2> pair_for(int i, const void* vector, int first) {
+    const auto* pairs = static_cast<const uint32_t*>(vector) + first / 2 + threadIdx.x % 4;
+    return convert<float>(bit_cast<Pack<T, 2>>(vector ? pairs[i] : 0));
+  }
+
   template <int N>
   __device__ __forceinline__ void multiply_by_next_weight(float (&sums)[N], const Fragment* y) {
     using P = Parts<2 * N>;
@@ -183,13 +210,35 @@ class Consumer {
     commit_products();
   }
 
+  // Calls use() with this warp's rows of the next slot.
   template <class Use>
-  __device__ __forceinline__ void read_slot(Use&& use) {
-    const uint32_t tile = ring_.take() + top_ * kRowBytes;
-#pragma unroll
-    for (int k = 0; k < kStepsPerRow; ++k) use(k, load_fragment<false>(row_of(tile, k)));
+  __device__ __forceinline__ void with_slot(Use&& use) {
+    use(ring_.take() + top_ * kRowBytes);
     settle_shared_memory();
     ring_.release(1);
+  }
+
+  template <class Use>
+  __device__ __forceinline__ void read_slot(Use&& use) {
+    with_slot([&](uint32_t tile) {
+#pragma unroll
+      for (int k = 0; k < kStepsPerRow; ++k) use(k, load_fragment<false>(row_of(tile, k)));
+    });
+  }
+
+  __device__ __forceinline__ void add_slot(float* sums) {
+    read_slot([&](int k, Fragment f) { add_fragment<T>(sums + 8 * k, f); });
+  }
+
+  __device__ __forceinline__ void multiply_by_slot_of_bytes(float* sums) {
+    with_slot([&](uint32_t tile) {
+#pragma unroll
+      for (int i = 0; i < kDepth / 2; i += 2) {
+        const uint32_t piece = swizzled(tile, lane() / 4 + i / 2 % 2 * 8, i / 8);
+        multiply_by_bytes(sums + i,
+                          *shared_pointer<uint16_t>(piece + i / 4 % 2 * 8 + lane() % 4 * 2));
+      }
+    });
   }
 
   Ring ring_;
@@ -197,11 +246,12 @@ class Consumer {
   uint32_t staged_, turn_ = 0;
 };
 
-// For a long sum alone. A finished tile waits in registers, and leaves 64 channels at a time during
-// the first steps of the next one.
-template <class T, int Filters>
+// A finished tile waits in registers, and leaves 64 channels at a time during the first steps of
+// the next one.
+template <class T, int Filters, bool Scaled>
 __device__ __forceinline__ void consume_storing_late(const Params& p, Consumer<T> warp) {
   static_assert(Filters / kDepth <= kFewestStepsToStoreLate);
+  const Operands& o = p.operands;
   Fragment y[Filters / 16];
   int y_pixel = 0, y_filter = 0, stored = Filters;
   const auto store = [&](int channels) {
@@ -214,11 +264,14 @@ __device__ __forceinline__ void consume_storing_late(const Params& p, Consumer<T
   };
   for_each_item<Filters, 0>(p, [&](int pixel, int filter, int) {
     float sums[Filters / 2];
-    warp.start(sums, p.operands.bias, filter);
+    warp.start(sums, Scaled && o.scale ? nullptr : o.bias, filter);
     warp.convolve(sums, p.steps(), [&] { store(kDepth); });
+    if constexpr (Scaled) store(Filters - stored);  // Its sum may be short.
 #pragma unroll
-    for (int c = 0; c < Filters; c += kDepth)
-      warp.finish(sums + c / 2, y + c / 16, p.operands.residual, p.relu, p.operands.gate);
+    for (int c = 0; c < Filters; c += kDepth) {
+      if constexpr (Scaled) warp.scale_and_mask(sums + c / 2, p, filter + c);
+      warp.finish(sums + c / 2, y + c / 16, !Scaled && o.residual, p.relu, !Scaled && o.mask);
+    }
     y_pixel = pixel, y_filter = filter, stored = 0;
   });
   store(Filters);
@@ -240,7 +293,7 @@ __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp, uint3
       Fragment y[Filters / 16];
 #pragma unroll
       for (int c = 0; c < Filters; c += kDepth) {
-        warp.finish(sums + c / 2, y + c / 16, o.residual, p.relu, Next == 0 && o.gate);
+        warp.finish(sums + c / 2, y + c / 16, o.residual, p.relu, Next == 0 && o.mask);
         const uint32_t rows = warp.store(p.y, y + c / 16, filter + c, pixel);
         if constexpr (Summing) moments.add(c, rows, warp.rows_among(p.pixels - pixel));
       }
@@ -265,8 +318,9 @@ __device__ __forceinline__ void consume(const Params& p, Consumer<T> warp, uint3
   }
 }
 
-template <class T, int Filters, int Next, Stores How>
+template <class T, int Filters, int Next, Variant V>
 __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_constant__ Params p) {
+  constexpr bool kScaled = V == Variant::kScaled;
   const uint32_t base = shared_base();
   const int warp = warp_index();
   const Ring ring(base, {base + kBarriersAt});
@@ -276,20 +330,23 @@ __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_con
   await_earlier_kernels();
   if (warp >= kConsumerWarps) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == kConsumerWarps && is_elected()) produce<Filters, Next>(p, ring);
+    if (warp == kConsumerWarps && is_elected()) produce<Filters, Next, kScaled>(p, ring);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    if constexpr (How == Stores::kLate) {
-      consume_storing_late<T, Filters>(p, Consumer<T>(ring, base, warp));
+    if constexpr (V == Variant::kLate || kScaled) {
+      consume_storing_late<T, Filters, kScaled>(p, Consumer<T>(ring, base, warp));
     } else {
-      consume<T, Filters, Next, How == Stores::kSummed>(p, Consumer<T>(ring, base, warp), base);
+      consume<T, Filters, Next, V == Variant::kSummed>(p, Consumer<T>(ring, base, warp), base);
     }
   }
 }
 
 template <class T, int Filters, int Next>
 bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
-  if (c.knob != Filters || c.next_filters != Next) return false;
+  constexpr bool kMayStoreLate = Next == 0 && Filters > kDepth;
+  const bool is_scaled = o.scale || (o.mask && c.masking != Masking::kGate);
+  if (c.knob != Filters || c.next_filters != Next || (is_scaled && !kMayStoreLate)) return false;
+  const bool has_byte_mask = c.masking == Masking::kBytes;
   const auto result = [&](const void* data, int rows) {
     return Tiles::matrix(data, c.pixels(), c.filters, rows);
   };
@@ -297,7 +354,7 @@ bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
   const Params p{{Term(c, c.main, o.x, o.weight, kPixels, rows),
                   Term(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kPixels, rows)},
                  result(o.residual, kPixels),
-                 result(o.gate, kPixels),
+                 Tiles::matrix(o.mask, c.pixels(), c.filters / (has_byte_mask ? 2 : 1), kPixels),
                  result(o.y, kWarpRows),
                  Tiles::matrix(o.next_weight, Next, c.filters, Parts<Next>::kRows),
                  Tiles::matrix(o.next_y, c.pixels(), Next, kWarpRows),
@@ -308,24 +365,29 @@ bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
                  Divisor(per_row),
                  c.relu,
                  c.next_relu,
-                 c.from_start};
+                 c.from_start,
+                 has_byte_mask};
   if constexpr (Next == 0) {
     if (o.moments) {
       // Whole rows of tiles, so that each block stays with its filters.
-      launch_early<wide_conv_kernel<T, Filters, 0, Stores::kSummed>>(
+      launch_early<wide_conv_kernel<T, Filters, 0, Variant::kSummed>>(
           {wide_moment_rows(c) * per_row, kThreads, kSharedBytes}, stream, p);
       return true;
     }
   }
   const int blocks = std::min(p.items, multiprocessors());
   const LaunchShape shape{dim3(blocks), kThreads, kSharedBytes};
-  if constexpr (Next == 0 && Filters > kDepth) {
+  if constexpr (kMayStoreLate) {
+    if (is_scaled) {
+      launch_early<wide_conv_kernel<T, Filters, 0, Variant::kScaled>>(shape, stream, p);
+      return true;
+    }
     if (p.steps() >= kFewestStepsToStoreLate && p.items > blocks) {
-      launch_early<wide_conv_kernel<T, Filters, 0, Stores::kLate>>(shape, stream, p);
+      launch_early<wide_conv_kernel<T, Filters, 0, Variant::kLate>>(shape, stream, p);
       return true;
     }
   }
-  launch_early<wide_conv_kernel<T, Filters, Next, Stores::kAtOnce>>(shape, stream, p);
+  launch_early<wide_conv_kernel<T, Filters, Next, Variant::kPlain>>(shape, stream, p);
   return true;
 }
 

@@ -12,21 +12,35 @@ from fusedconv.activations import IDENTITY, RELU
 from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
-from fusedconv.backends.cuda.operands import Conformer, dense_specs
+from fusedconv.backends.cuda.operands import Conformer, dense_specs, mask_dtype
 from fusedconv.backends.layout import dense_strides
 from fusedconv.backends.problem import FORWARD, STEM_POOL, ConvProblem
 
 _BLOCK = 64  # Channels in a step of the sum, and the side of the cluster kernel's tile.
 _WIDE_TILES = (64, 128, 256)
+_SCALING_TILES = (128, 256)
 _JOINING_TILE = 128
 _CLUSTERS = (1, 2, 4, 8)
 _MOST_CLUSTER_BLOCKS = 2048  # Beyond a few waves, latency is no longer what matters.
+_GATE, _HALVES, _BYTES = range(3)  # hopper::Masking
 _NO_SOURCE = (0, *[(0, 0)] * 5)
 
 
 @functools.cache
 def is_hopper(device: int) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def _masking(p: ConvProblem) -> int | None:
+    """None for a mask that no kernel takes."""
+    if p.mask is None or p.mask_gates:
+        return _GATE
+    kinds = {p.dtype: _HALVES, torch.bool: _BYTES, torch.int8: _BYTES}
+    return kinds.get(mask_dtype(p.mask, p.dtype))
+
+
+def _is_scaled(p: ConvProblem) -> bool:
+    return p.scale is not None or _masking(p) != _GATE
 
 
 def _is_simple(p: ConvProblem) -> bool:
@@ -39,8 +53,6 @@ def _is_simple(p: ConvProblem) -> bool:
         and p.groups == 1
         and p.out_shape[1] % _BLOCK == 0
         and p.activation in (IDENTITY, RELU)
-        and p.scale is None
-        and (p.mask is None or p.mask_gates)
         and (p.residual is None or p.residual.dtype == p.dtype)
         and max(p.stride) <= 8
         and max(*p.padding, *spans) < 128
@@ -74,6 +86,11 @@ def choices(
 ) -> Iterator[Choice]:
     """The kernels that can run all of these at once."""
     if not is_hopper(p.x.device.index):
+        return
+    if any(_is_scaled(part) for part in (p, shortcut, follower) if part):
+        is_alone = shortcut is None and follower is None and not (p.mask_gates or p.feeds_norm)
+        if is_alone and _is_deep(p) and _masking(p) is not None:
+            yield from (Choice(WIDE, engine=t) for t in _SCALING_TILES if p.out_shape[1] % t == 0)
         return
     if shortcut is None and follower is None and _is_stem(p):
         yield Choice(STEM)
@@ -123,6 +140,7 @@ class HopperRunner:
         description = kernels.HopperConv(
             *(DTYPE_CODES[p.dtype], n, filters, size),
             *(_source(p), _source(shortcut) if shortcut else _NO_SOURCE, p.activation == RELU),
+            _masking(p),
             *((follower.out_shape[1], follower.activation == RELU) if follower else (0, False)),
             choice.engine,
             # The pass before a layer ends at the last pixel. The one after a gradient starts there.
@@ -163,7 +181,6 @@ class HopperRunner:
         next_y = empty(*self._next_y) if self._next_y else None
         moments = empty(*self._moments) if self._moments else None
         results = elementwise.addresses(y, next_y, moments)
-        del addresses[3]  # The scale.
         self._launch(current_stream(self._device), addresses + self._absent + results)
         if moments is not None:
             return y, moments

@@ -18,7 +18,10 @@ struct Source {
   std::array<int, 2> size, kernel, stride, padding, dilation;
 };
 
-// y = relu(conv(x) + conv(shortcut_x) + bias + residual), zero where gate <= 0, and
+// A gate zeroes y where it is <= 0. The others multiply, and are of y's dtype or signed bytes.
+enum class Masking { kGate, kHalves, kBytes };
+
+// y = relu(((conv(x) + conv(shortcut_x)) * scale + bias + residual) * mask), and
 // next_y = relu(conv1x1(y) + next_bias). All but the first convolution are optional.
 struct Conv {
   DType dtype;
@@ -26,6 +29,7 @@ struct Conv {
   std::array<int, 2> size;  // The convolution's result, before any pooling.
   Source main, shortcut;
   bool relu;
+  Masking masking;
   int next_filters;
   bool next_relu;
   int knob;         // The wide kernel's filters a tile, or the cluster kernel's blocks a tile.
@@ -40,7 +44,7 @@ struct Conv {
 };
 
 struct Operands {
-  const void *x, *weight, *bias, *residual, *gate;
+  const void *x, *weight, *bias, *scale, *residual, *mask;
   const void *shortcut_x, *shortcut_weight, *next_weight, *next_bias;
   void *y, *next_y;
   // For the wide kernel without a next convolution: room for (2, wide_moment_rows(), filters)
@@ -48,7 +52,8 @@ struct Operands {
   void* moments;
 };
 
-// Any window, for many pixels.
+// Any window, for many pixels. This one alone takes a scale or a mask that is no gate: in tiles of
+// 128 or 256 filters, without a gate, moments or a next convolution.
 void launch_wide(const Conv& conv, const Operands& operands, cudaStream_t stream);
 int wide_moment_rows(const Conv& conv);
 // Any window, for few pixels. No next convolution and no gate.

@@ -167,6 +167,21 @@ __device__ __forceinline__ void add_fragment(float* sums, const Fragment& f) {
 }
 
 template <class T>
+__device__ __forceinline__ void multiply_by_fragment(float* sums, const Fragment& f) {
+  const auto values = convert<float>(bit_cast<Pack<T, 8>>(f));
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i] *= values[i];
+}
+
+// By two signed bytes. Each is put in the lowest bits of 2^23, which is faster than converting it.
+__device__ __forceinline__ void multiply_by_bytes(float* sums, uint16_t bytes) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    sums[i] *=
+        __uint_as_float(__byte_perm(bytes ^ 0x8080, 0x4B000000, 0x7440 + i)) - (0x1p23f + 128);
+}
+
+template <class T>
 __device__ __forceinline__ void apply_gate(Fragment& f, const Fragment& gate) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
