@@ -104,7 +104,7 @@ def convolution(dice):
     window, stride, dilation = dice.pair(1, 5), dice.pair(1, 3), dice.pair(1, 2)
     activation, rarely = dice.activation(), 0.25
     if dice.random() < 0.5:  # What tensor cores take.
-        dice.dtype, dice.layout, groups, rarely = dice.choice([HALF, BFLOAT]), NHWC, 1, 0
+        dice.dtype, dice.layout, groups = dice.choice([HALF, BFLOAT]), NHWC, 1
         c, k = 64 * dice.choice([1, 1, 2, 3]), 64 * dice.randint(1, 4)
         activation = {"act": dice.choice(["relu", "linear"]), "gain": 1.0, "clamp": None}
         c, window, stride, dilation = dice.choice(
@@ -115,6 +115,7 @@ def convolution(dice):
                 (dice.randint(1, 3), (7, 7), (2, 2), (1, 1)),
             ]
         )
+        rarely = 0.15 if c > 3 else 0  # The stem's kernel takes a bias alone.
     size = [(r - 1) * d + dice.randint(1, 24) for r, d in zip(window, dilation, strict=True)]
     x = dice.tensor(dice.randint(1, 4), c * groups, *size)
     weight = dice.tensor(k * groups, c, *window, scale=(c * window[0] * window[1]) ** -0.5)
