@@ -12,7 +12,7 @@ from fusedconv.activations import IDENTITY, RELU
 from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
-from fusedconv.backends.cuda.operands import Conformer, dense_specs, mask_dtype
+from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.layout import dense_strides
 from fusedconv.backends.problem import FORWARD, STEM_POOL, ConvProblem
 
@@ -35,8 +35,7 @@ def _masking(p: ConvProblem) -> int | None:
     """None for a mask that no kernel takes."""
     if p.mask is None or p.mask_gates:
         return _GATE
-    kinds = {p.dtype: _HALVES, torch.bool: _BYTES, torch.int8: _BYTES}
-    return kinds.get(mask_dtype(p.mask, p.dtype))
+    return {p.dtype: _HALVES, torch.bool: _BYTES, torch.int8: _BYTES}.get(p.mask.dtype)
 
 
 def _is_scaled(p: ConvProblem) -> bool:
