@@ -27,6 +27,7 @@ constexpr int kBarriersAt = kStagingAt + 2 * kConsumerWarps * kStagedBytes;
 constexpr int kSharedBytes = kBarriersAt + Ring::kBarriers * 8 + kSwizzleSpan;
 
 constexpr int kFewestStepsToStoreLate = 32;  // Shorter sums lose more than they hide.
+constexpr int kStepsToFetchMask = 12;        // Much earlier, it competes with the tile's pixels.
 
 // kScaled stores late too, and takes a scale or a mask that is no gate.
 enum class Variant { kPlain, kSummed, kLate, kScaled };
@@ -52,6 +53,14 @@ __device__ __forceinline__ void for_each_item(const Params& p, Visit&& visit) {
   }
 }
 
+// Calls visit(column of p.mask) for each slot that a tile's mask takes. Bytes travel in pairs.
+template <int Filters, class Visit>
+__device__ __forceinline__ void for_each_mask_slot(const Params& p, int filter, Visit&& visit) {
+  if (!p.operands.mask) return;
+  const int end = (filter + Filters) >> p.has_byte_mask;
+  for (int column = filter >> p.has_byte_mask; column < end; column += kDepth) visit(column);
+}
+
 template <int Filters, int Next, bool Scaled>
 __device__ __forceinline__ void produce(const Params& p, Ring ring) {
   const auto fill_weight = [&](auto parts, const Tiles& weight, int channel, int filter) {
@@ -65,6 +74,8 @@ __device__ __forceinline__ void produce(const Params& p, Ring ring) {
       for (const Term& term : p.terms) {
         Term::Place at = term.place_of(0, pixel);
         for (int step = 0; step < term.steps; ++step, term.advance(at)) {
+          if (Scaled && step == term.steps - kStepsToFetchMask)
+            for_each_mask_slot<Filters>(p, filter, [&](int c) { p.mask.prefetch_to_l2(c, pixel); });
           const bool is_weight_first = ring.is_weight_first<Filters>();
           if (is_weight_first) fill_weight(Parts<Filters>{}, term.weight, step * kDepth, filter);
           ring.fill(kPixels, [&](uint32_t to, Barrier done) { term.load_x(to, done, at); });
@@ -73,10 +84,11 @@ __device__ __forceinline__ void produce(const Params& p, Ring ring) {
       }
       for (int channel = filter; channel < filter + Filters; channel += kDepth) {
         if (p.operands.residual) ring.fill(p.residual, kPixels, channel, pixel);
-        // Bytes travel in pairs. Only the first half of each row is read from their slot.
-        const int column = Scaled && p.has_byte_mask ? channel / 2 : channel;
-        if (Next == 0 && p.operands.mask) ring.fill(p.mask, kPixels, column, pixel);
+        if (Next == 0 && !Scaled && p.operands.mask) ring.fill(p.mask, kPixels, channel, pixel);
       }
+      if constexpr (Scaled)
+        for_each_mask_slot<Filters>(p, filter,
+                                    [&](int c) { ring.fill(p.mask, kPixels, c, pixel); });
       for (int channel = filter; Next && channel < filter + Filters; channel += kDepth)
         fill_weight(Parts<Next>{}, p.next_weight, channel, 0);
     }
@@ -137,22 +149,26 @@ class Consumer {
     ring_.release(Count / kStepsPerRow * Parts<2 * N>::kCount);
   }
 
-  // Does all but the ReLU to the sums of 64 channels. With a scale they began without the bias.
-  __device__ __forceinline__ void scale_and_mask(float* sums, const Params& p, int channel) {
+  // Does all but the ReLU to a tile's sums. With a scale they began without the bias.
+  template <int N>
+  __device__ __forceinline__ void scale_and_mask(float (&sums)[N], const Params& p, int filter) {
     const Operands& o = p.operands;
-    if (o.scale) {
-#pragma unroll
-      for (int i = 0; i < kDepth / 2; i += 4) {
-        const auto scale = pair_for(i, o.scale, channel), bias = pair_for(i, o.bias, channel);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * scale[j % 2] + bias[j % 2];
-      }
+    if (o.scale && o.bias) {  // Apart from the next case, its loads need no test each.
+      scale_and_add(sums, o.scale, o.bias, filter);
+    } else if (o.scale) {
+      scale_and_add(sums, o.scale, nullptr, filter);
     }
-    if (o.residual) add_slot(sums);
+    if (o.residual) {
+#pragma unroll
+      for (int i = 0; i < N; i += kDepth / 2) add_slot(sums + i);
+    }
     if (o.mask && p.has_byte_mask) {
-      multiply_by_slot_of_bytes(sums);
+#pragma unroll
+      for (int i = 0; i < N; i += kDepth) multiply_by_slot_of_bytes(sums + i);
     } else if (o.mask) {
-      read_slot([&](int k, Fragment f) { multiply_by_fragment<T>(sums + 8 * k, f); });
+#pragma unroll
+      for (int i = 0; i < N; i += kDepth / 2)
+        read_slot([&](int k, Fragment f) { multiply_by_fragment<T>(sums + i + 8 * k, f); });
     }
   }
 
@@ -195,6 +211,17 @@ class Consumer {
   }
 
   template <int N>
+  static __device__ __forceinline__ void scale_and_add(float (&sums)[N], const void* scales,
+                                                       const void* biases, int filter) {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+      const auto scale = pair_for(i, scales, filter), bias = pair_for(i, biases, filter);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * scale[j % 2] + bias[j % 2];
+    }
+  }
+
+  template <int N>
   __device__ __forceinline__ void multiply_by_next_weight(float (&sums)[N], const Fragment* y) {
     using P = Parts<2 * N>;
     uint64_t weights[P::kCount];
@@ -230,10 +257,11 @@ class Consumer {
     read_slot([&](int k, Fragment f) { add_fragment<T>(sums + 8 * k, f); });
   }
 
+  // Such a slot holds 128 channels.
   __device__ __forceinline__ void multiply_by_slot_of_bytes(float* sums) {
     with_slot([&](uint32_t tile) {
 #pragma unroll
-      for (int i = 0; i < kDepth / 2; i += 2) {
+      for (int i = 0; i < kDepth; i += 2) {
         const uint32_t piece = swizzled(tile, lane() / 4 + i / 2 % 2 * 8, i / 8);
         multiply_by_bytes(sums + i,
                           *shared_pointer<uint16_t>(piece + i / 4 % 2 * 8 + lane() % 4 * 2));
@@ -266,12 +294,13 @@ __device__ __forceinline__ void consume_storing_late(const Params& p, Consumer<T
     float sums[Filters / 2];
     warp.start(sums, Scaled && o.scale ? nullptr : o.bias, filter);
     warp.convolve(sums, p.steps(), [&] { store(kDepth); });
-    if constexpr (Scaled) store(Filters - stored);  // Its sum may be short.
-#pragma unroll
-    for (int c = 0; c < Filters; c += kDepth) {
-      if constexpr (Scaled) warp.scale_and_mask(sums + c / 2, p, filter + c);
-      warp.finish(sums + c / 2, y + c / 16, !Scaled && o.residual, p.relu, !Scaled && o.mask);
+    if constexpr (Scaled) {
+      store(Filters - stored);  // Its sum may be short.
+      warp.scale_and_mask(sums, p, filter);
     }
+#pragma unroll
+    for (int c = 0; c < Filters; c += kDepth)
+      warp.finish(sums + c / 2, y + c / 16, !Scaled && o.residual, p.relu, !Scaled && o.mask);
     y_pixel = pixel, y_filter = filter, stored = 0;
   });
   store(Filters);
