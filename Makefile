@@ -24,7 +24,7 @@ test: $(call needs,test)
 	$(BUILD)
 	FUSEDCONV_STRICT=1 $(PYTHON) -m pytest $(ARGS)
 
-bench: $(call needs,demo)
+bench: $(call needs,bench)
 	$(BUILD)
 	$(PYTHON) -m fusedconv bench $(ARGS)
 

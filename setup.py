@@ -1,4 +1,4 @@
-"""Compiles the two native modules with ninja. It needs neither a GPU nor PyTorch."""
+"""Compiles the native modules with ninja. It needs neither a GPU nor PyTorch."""
 
 import functools
 import importlib.util
@@ -149,6 +149,11 @@ rule link
 
 
 class NinjaBuild(build_ext):
+    def run(self) -> None:
+        if self.inplace:  # torch.compile finds our backend by its entry point.
+            self.run_command("egg_info")
+        super().run()
+
     def build_extensions(self) -> None:
         toolkit = Toolkit(str(find_nvcc()))
         folder = Path(self.build_temp).resolve()
@@ -214,6 +219,7 @@ def extensions() -> list[Extension]:
     return [
         Extension(CUDNN, ["csrc/conv_plan.cpp", "csrc/cudnn_module.cpp"]),
         Extension(KERNELS, ["csrc/kernels_module.cpp", *kernels]),
+        Extension("fusedconv._guards", ["csrc/guards_module.cpp"]),
     ]
 
 

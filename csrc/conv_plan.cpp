@@ -245,7 +245,11 @@ void keep_forever(std::shared_ptr<ConvPlan> plan) {
   new std::shared_ptr<ConvPlan>(std::move(plan));
 }
 
+thread_local bool graph_owner_holds_plans = false;
+
 }  // namespace
+
+void set_graph_owner_holds_plans(bool holds) { graph_owner_holds_plans = holds; }
 
 std::vector<EngineConfig> suggest_engines(const ConvGraph& description) {
   DeviceGuard guard(description.device);
@@ -297,7 +301,7 @@ void ConvPlan::execute(cudaStream_t stream, const Pointers& p) {
   DeviceGuard guard(state_->device);
   cudnnHandle_t handle = handle_for(state_->device, stream);
   std::lock_guard lock(state_->mutex);
-  if (!state_->captured) {
+  if (!state_->captured && !graph_owner_holds_plans) {
     cudaStreamCaptureStatus status;
     check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
     state_->captured = status != cudaStreamCaptureStatusNone;

@@ -67,6 +67,7 @@ PYBIND11_MODULE(_cudnn, m) {
       .def_readonly("transforms", &EngineConfig::transforms)
       .def_readonly("narrows", &EngineConfig::narrows);
 
+  m.def("set_graph_owner_holds_plans", &set_graph_owner_holds_plans);
   m.def("suggest_engines", &suggest_engines, ReleaseGil());
 
   py::class_<ConvPlan, std::shared_ptr<ConvPlan>>(m, "ConvPlan")

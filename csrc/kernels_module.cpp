@@ -6,6 +6,8 @@
 #include <array>
 #include <tuple>
 
+#include "fusedconv/cuda_graph.h"
+#include "fusedconv/fold.h"
 #include "fusedconv/hopper/conv.h"
 #include "fusedconv/kernels.h"
 #include "fusedconv/runtime.h"
@@ -119,6 +121,17 @@ void weight_copies(int device, Address stream, const std::vector<WeightCopyArg>&
   run(launch_weight_copies, device, stream, copies);
 }
 
+RefoldParams describe_refold(Address watched, int watched_count, Address jobs, int job_count,
+                             Address changed, Address overflowed) {
+  return {at<WatchedTensor>(watched), watched_count, at<FoldJob>(jobs), job_count, at<int>(changed),
+          at<int>(overflowed),        false};
+}
+
+void refold(int device, Address stream, RefoldParams params, bool force) {
+  params.force = force;
+  run(launch_refold, device, stream, params);
+}
+
 int64_t count_partial_sums(int device, int dtype, ExtentArg extent) {
   DeviceGuard guard(device);
   return partial_sums_count(DType(dtype), from(extent));
@@ -227,6 +240,8 @@ PYBIND11_MODULE(_kernels, m) {
   m.def("batch_norm_grad", &batch_norm_grad);
   m.def("partial_sums_count", &count_partial_sums);
   m.def("weight_copies", &weight_copies);
+  py::class_<RefoldParams>(m, "RefoldParams").def(py::init(&describe_refold));
+  m.def("refold", &refold);
   m.def("max_pool", &max_pool<launch_max_pool>);
   m.def("max_pool_grad", &max_pool<launch_max_pool_grad>);
   m.def("pad_channels", &pad_channels);
@@ -238,4 +253,16 @@ PYBIND11_MODULE(_kernels, m) {
   m.def("cluster_conv", &hopper_conv<hopper::launch_cluster>);
   m.def("halo_conv", &hopper_conv<hopper::launch_halo>);
   m.def("stem_conv", &hopper_conv<hopper::launch_stem>);
+
+  using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+  m.def("create_stream", [](int device) { return Address(create_stream(device)); });
+  py::class_<CudaGraph>(m, "CudaGraph")
+      .def(py::init([](int device, Address stream) {
+        return std::make_unique<CudaGraph>(device, at<CUstream_st>(stream));
+      }))
+      .def("end_capture", &CudaGraph::end_capture, ReleaseGil())
+      .def(
+          "replay",
+          [](const CudaGraph& graph, Address stream) { graph.replay(at<CUstream_st>(stream)); },
+          ReleaseGil());
 }

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import fusedconv
 from fusedconv import conv_bias_act
-from fusedconv.backends.layout import suggests_channels_last
 from fusedconv.compat import apex
+from fusedconv.graph.layout import suggests_channels_last
 from tests import oracle
 from tests.helpers import (
     BFLOAT,

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from fusedconv.rewrite.graphs import MOST_SHAPES
 
 from fusedconv import freeze
-from fusedconv.rewrite.graphs import MOST_SHAPES
 from fusedconv.rewrite.runtime import plan_of
 from tests.helpers import assert_close, noise
 from tests.models import Block, assert_same_outputs, check, having, image

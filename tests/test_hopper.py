@@ -23,7 +23,8 @@ from fusedconv.backends.cuda.choice import (
 from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.joint import InModel
 from fusedconv.backends.cuda.search import ConvSearch, Settings
-from fusedconv.backends.problem import STEM_POOL, JointProblem, NormSavings, RunningStatistics
+from fusedconv.backends.problem import JointProblem, NormSavings, RunningStatistics
+from fusedconv.graph.ops import STEM_POOL
 from fusedconv.ops import batch_norm
 from fusedconv.ops.conv_checks import check_conv
 from tests import oracle

@@ -10,7 +10,8 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast would cast `x` to, or None if it is off for its device."""
-    if not torch._C._is_any_autocast_enabled() or x.is_meta:
-        return None
     kind = "cuda" if x.is_cuda else x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    is_on = (kind == "cuda" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(
+        kind
+    )
+    return torch.get_autocast_dtype(kind) if is_on else None

@@ -7,23 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
-from fusedconv.backends.layout import dense_strides
+from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.ops import Pair, Window
+from fusedconv.graph.values import TensorSpec
 
-Pair = tuple[int, int]
 FORWARD, DATA_GRAD, WEIGHT_GRAD = range(3)  # Numbered as in include/fusedconv/conv_plan.h.
-
-
-class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @property
-    def span(self) -> int:
-        """Elements from the first to just past the last."""
-        pairs = zip(self.shape, self.strides, strict=True)
-        return 1 + sum((size - 1) * stride for size, stride in pairs)
 
 
 @dataclass(eq=False, slots=True)
@@ -100,27 +88,6 @@ class ConvProblem:
             p.mask, p.mask_gates = p.result if gates else None, gates
             self._derived[key] = p
         return self._derived[key]
-
-
-class Window(NamedTuple):
-    """A max pool without dilation."""
-
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    ceil_mode: bool
-
-    def output_size(self, height: int, width: int) -> Pair:
-        return self._count(0, height), self._count(1, width)
-
-    def _count(self, axis: int, size: int) -> int:
-        kernel, stride, padding = self.kernel[axis], self.stride[axis], self.padding[axis]
-        count = (size + 2 * padding - kernel + (stride - 1 if self.ceil_mode else 0)) // stride + 1
-        # The last window may not start in the padding.
-        return count - 1 if (count - 1) * stride >= size + padding else count
-
-
-STEM_POOL = Window((3, 3), (2, 2), (1, 1), False)
 
 
 @dataclass(eq=False, slots=True)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, IDENTITY, RELU, Activation
 from fusedconv.backends.dtypes import autocast_dtype, sum_dtype
-from fusedconv.backends.layout import is_channels_last
-from fusedconv.backends.problem import ConvProblem, Resampling, Window
+from fusedconv.backends.problem import ConvProblem, Resampling
+from fusedconv.graph.layout import is_channels_last
+from fusedconv.graph.ops import Window
 
 
 def along(values: Tensor, dim: int, rank: int) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fusedconv.activations import Activation
 from fusedconv.backends import reference
-from fusedconv.backends.layout import dense_strides, is_channels_last
 from fusedconv.backends.problem import Resampling
+from fusedconv.graph.layout import dense_strides, is_channels_last
 
 SLAB_ELEMENTS = 2**18
 _FEWEST_CHANNELS = 16  # A CPU's depthwise convolution is vectorised across them.

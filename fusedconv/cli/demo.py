@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from fusedconv.cli.errors import CommandError, require
 from fusedconv.cli.photos import read_photo, sample_photo
-from fusedconv.rewrite.explain import explain
-from fusedconv.rewrite.freeze import freeze
+from fusedconv.runtime.explain import explain
+from fusedconv.runtime.freeze import freeze
 
 _TOP = 5
 

@@ -13,8 +13,8 @@ from fusedconv.backends import reference
 from fusedconv.backends.cuda import batch_norm as kernels
 from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.dtypes import sum_dtype
-from fusedconv.backends.layout import restrided
 from fusedconv.backends.problem import NormSavings, RunningStatistics
+from fusedconv.graph.layout import restrided
 from fusedconv.ops.bias_act import ForwardPass, apply_bias_act, apply_gradients
 from fusedconv.ops.checks import are_dense_vectors
 from fusedconv.ops.routing import DIRECT, choose_backward_route, choose_route

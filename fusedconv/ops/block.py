@@ -16,8 +16,8 @@ from fusedconv.activations import IDENTITY, RELU, Activation
 from fusedconv.backends import reference
 from fusedconv.backends.cuda.batch_norm import split_moments
 from fusedconv.backends.dtypes import sum_dtype
-from fusedconv.backends.layout import restrided
 from fusedconv.backends.problem import ConvProblem, NormSavings
+from fusedconv.graph.layout import restrided
 from fusedconv.ops import batch_norm, weights
 from fusedconv.ops.conv import run_conv
 from fusedconv.ops.conv_gradients import epilogue_gradients, operand_gradients, runs_directly

@@ -14,8 +14,8 @@ from fusedconv.backends import reference
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda import native
 from fusedconv.backends.dtypes import autocast_dtype
-from fusedconv.backends.layout import dense_strides, restrided
 from fusedconv.backends.problem import ConvProblem
+from fusedconv.graph.layout import dense_strides, restrided
 from fusedconv.ops.bias_act import apply_bias_act
 from fusedconv.ops.conv_checks import Checked, check_conv
 from fusedconv.ops.conv_gradients import epilogue_gradients, operand_gradients, runs_directly
@@ -105,9 +105,9 @@ def _with_ready_input(checked: Checked, x: Tensor, *others: Tensor | None) -> Te
     return y if x.dim() == 4 else y.squeeze(0)
 
 
-def run_conv(problem: ConvProblem, x: Tensor, *others: Any, tune: bool = False) -> Tensor:
+def run_conv(problem: ConvProblem, x: Tensor, *others: Any) -> Tensor:
     if x.is_cuda and problem.out_shape[0] and native.cudnn[x.get_device()] is not None:
-        return cuda_conv.conv(problem, x, *others, tune=tune)
+        return cuda_conv.conv(problem, x, *others)
     weight, bias, scale, residual, mask = others
     return reference.conv(problem, x, weight, bias, scale, residual, mask, in_place=True)
 

@@ -11,8 +11,10 @@ import torch
 
 from fusedconv.activations import parse_activation
 from fusedconv.backends.dtypes import autocast_dtype
-from fusedconv.backends.layout import suggests_channels_last
-from fusedconv.backends.problem import ConvProblem, Pair, TensorSpec
+from fusedconv.backends.problem import ConvProblem
+from fusedconv.graph.layout import suggests_channels_last
+from fusedconv.graph.ops import Pair
+from fusedconv.graph.values import TensorSpec, describe
 from fusedconv.ops.checks import (
     as_int,
     as_pair,
@@ -137,10 +139,6 @@ def _check(*arguments: Any) -> Checked:
 
 
 check_cached = functools.lru_cache(CACHED_PROBLEMS, typed=True)(_check)
-
-
-def describe(tensor: torch.Tensor) -> TensorSpec:
-    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
 
 def check_conv(tensors: Sequence[Any], options: Sequence[Any], cache: bool) -> Checked:

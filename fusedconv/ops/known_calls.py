@@ -10,18 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
+
+from fusedconv.torch_private import guard_for
 
 _KEYS = 1024
 _CALLS_PER_KEY = 8
 _is_grad_enabled = torch._C.is_grad_enabled
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
-
-
-def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Says whether as many tensors are like these. It refuses a tensor that comes twice."""
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def without_wrappers(function: type[torch.autograd.Function]) -> Callable[..., Any]:

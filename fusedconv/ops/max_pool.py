@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedconv.backends import reference
 from fusedconv.backends.cuda import images
-from fusedconv.backends.problem import Window
+from fusedconv.graph.ops import Window
 from fusedconv.ops.routing import AUTOGRAD, DIRECT, choose_backward_route, choose_route
 
 _MOST_TAPS = 256  # A maximum's place is saved in one byte.

@@ -10,15 +10,16 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from fusedconv.torch_private import is_recording, is_transformed
+
 _C = torch._C
 _STRIDED = torch.strided
-_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _library = torch.library.Library("fusedconv", "DEF")
 
 
 class Route(enum.Enum):
     PLAIN = enum.auto()  # A composition of PyTorch's operators.
-    REGISTERED = enum.auto()  # torch.ops.fusedconv, for torch.compile.
+    REGISTERED = enum.auto()  # torch.ops.fusedconv, for torch.compile and for our own recorder.
     AUTOGRAD = enum.auto()  # A classic Function, which costs a fraction of a registered op.
     DIRECT = enum.auto()  # The backend alone.
 
@@ -34,14 +35,9 @@ def choose_route(*tensors: Tensor | None) -> Route:
         # In PyTorch 2.11, is_exporting() is true under torch.compile too.
         exporting = torch.compiler._is_exporting_flag
         return REGISTERED if ordinary and not transformed and not exporting else PLAIN
-    if (
-        _C._len_torch_dispatch_stack()
-        or _C._is_tracing()
-        or _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    ):
-        return PLAIN
+    if is_transformed():
+        ordinary = all(t is None or type(t) in (Tensor, Parameter) for t in tensors)
+        return REGISTERED if ordinary and is_recording() else PLAIN
     needs_grad = False
     for tensor in tensors:
         if tensor is not None:

@@ -11,8 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from fusedconv.backends import reference, slabs
 from fusedconv.backends.cuda import resample
 from fusedconv.backends.cuda.native import has_kernels
-from fusedconv.backends.layout import restrided
 from fusedconv.backends.problem import Axis, Resampling
+from fusedconv.graph.layout import restrided
 from fusedconv.ops.checks import check_impl
 from fusedconv.ops.known_calls import KnownCalls, without_wrappers
 from fusedconv.ops.routing import (

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.cuda.weights import Copies
-from fusedconv.backends.layout import dense_strides
-from fusedconv.backends.problem import TensorSpec
+from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.values import TensorSpec
 from fusedconv.ops.checks import are_dense_vectors
 from fusedconv.ops.known_calls import without_wrappers
 from fusedconv.ops.routing import DIRECT, choose_backward_route

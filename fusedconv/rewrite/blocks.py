@@ -8,16 +8,16 @@ from torch import Tensor
 
 from fusedconv.activations import IDENTITY
 from fusedconv.backends.dtypes import autocast_dtype
-from fusedconv.backends.problem import TensorSpec
+from fusedconv.graph.values import TensorSpec
 from fusedconv.ops import batch_norm
 from fusedconv.ops.block import Layer, run_block, with_shortcuts_deferred
 from fusedconv.ops.conv_checks import describe
-from fusedconv.ops.known_calls import guard_for
 from fusedconv.ops.routing import PLAIN, choose_route
 from fusedconv.ops.weights import Conversion
 from fusedconv.rewrite import layout
 from fusedconv.rewrite.steps import fits
 from fusedconv.rewrite.training import TrainableConv, running_statistics
+from fusedconv.torch_private import guard_for
 
 
 class Member(NamedTuple):

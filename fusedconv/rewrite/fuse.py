@@ -1,8 +1,9 @@
 """fuse and unfuse: a model's own layers, fused in place and still trainable."""
 
-from fusedconv.rewrite.freeze import Model, check_model, has_work
 from fusedconv.rewrite.guards import has_foreign_forward
-from fusedconv.rewrite.runtime import Plan, install, uninstall
+from fusedconv.rewrite.runtime import Plan, has_work, install, uninstall
+from fusedconv.runtime import methods
+from fusedconv.runtime.freeze import Model, check_model
 
 
 def fuse(model: Model, *, channels_last: bool = True) -> Model:
@@ -18,8 +19,9 @@ def fuse(model: Model, *, channels_last: bool = True) -> Model:
 
 
 def unfuse(model: Model) -> Model:
-    """Undoes `fuse`, in place, and returns the model."""
+    """Undoes `fuse` or `freeze`, in place, and returns the model."""
     check_model(model)
     for module in model.modules():
         uninstall(module)
+        methods.uninstall(module)
     return model

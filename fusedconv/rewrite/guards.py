@@ -4,25 +4,18 @@ import copy
 import functools
 from collections.abc import Iterator
 from itertools import repeat
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from fusedconv.rewrite.values import is_constant, is_plain_container
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in _HOOKS]
-_version, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
+from fusedconv.runtime import methods
+from fusedconv.torch_private import HOOK_TABLES
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [getattr(module, name) for name in _HOOKS]
-
-
-def has_global_hooks() -> bool:
-    return any(_GLOBAL_HOOKS)
+    return [getattr(module, name) for name in HOOK_TABLES]
 
 
 def has_our_forward(module: nn.Module) -> bool:
@@ -32,14 +25,15 @@ def has_our_forward(module: nn.Module) -> bool:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
+    if methods.is_planned(vars(module).get("forward")):
+        return methods.OWN_FORWARD in vars(module)
     return "forward" in vars(module) and not has_our_forward(module)
 
 
 class Guards:
     """The checks are kept as flat lists, so that each kind takes one loop in C."""
 
-    def __init__(self, stamps_tensors: bool = True) -> None:
-        self._stamps_tensors = stamps_tensors
+    def __init__(self) -> None:
         self._seen: set[tuple[int, str]] = set()
         self._modules: list[nn.Module] = []
         self._types: list[type] = []
@@ -52,7 +46,6 @@ class Guards:
         self._copies: list[Any] = []
         self._tensor_tables: list[Any] = []
         self._tensor_keys: list[str] = []
-        self._pinned: list[Tensor] = []
 
     def _is_new(self, owner: object, name: str) -> bool:
         count = len(self._seen)
@@ -103,7 +96,7 @@ class Guards:
             yield member
 
     def tensor(self, module: nn.Module, name: str) -> Any:
-        """Returns a parameter or buffer, which must stay present or absent, and stamps it."""
+        """Returns a parameter or buffer, which must stay present or absent."""
         table: Any = module._buffers if name in module._buffers else module._parameters
         if table.get(name) is None:
             return self.entry(table, name)
@@ -121,14 +114,8 @@ class Guards:
         for name in (*module._parameters, *module._buffers):
             self.tensor(module, name)
 
-    def pin_tensors(self) -> None:
-        """Keeps their memory, so that no other tensor can get an address that a stamp holds."""
-        if self._stamps_tensors:
-            pairs = zip(self._tensor_tables, self._tensor_keys, strict=True)
-            self._pinned = [table[key].detach() for table, key in pairs]
-
     def hold_when_traced(self) -> bool:
-        """The checks of `stamp` as plain Python, which makes them torch.compile's guards too."""
+        """The checks of `hold` as plain Python, which makes them torch.compile's guards too."""
         for table, key, value in zip(self._tables, self._keys, self._values, strict=True):
             found = table.get(key)
             if isinstance(value, nn.Module):
@@ -154,28 +141,16 @@ class Guards:
             type(m) is cls for m, cls in zip(self._modules, self._types, strict=True)
         )
 
-    def stamp(self) -> tuple[list[Any], ...] | None:
-        """None if an assumption broke. Otherwise a value that changes when a tensor does.
-
-        Its first item says which of the tensors require a gradient.
-        """
+    def hold(self) -> bool:
+        tensors = map(dict.get, self._tensor_tables, self._tensor_keys)
         try:
-            if (
-                any(self._empty_hooks)
-                or not all(self._filled_hooks)
-                or list(map(type, self._modules)) != self._types
-                or not all(map(is_, map(dict.get, self._tables, self._keys), self._values))
-                or self._containers != self._copies
-            ):
-                return None
-            tensors: list[Any] = list(map(dict.get, self._tensor_tables, self._tensor_keys))
-            if not self._stamps_tensors:
-                return None if any(map(is_, tensors, repeat(None))) else ([],)
-            addresses = list(map(Tensor.data_ptr, tensors))
-        except (TypeError, RuntimeError):  # A tensor became None, or a constant a tensor.
-            return None
-        try:
-            versions = list(map(_version, tensors))
-        except RuntimeError:
-            versions = [None if tensor.is_inference() else tensor._version for tensor in tensors]
-        return list(map(_requires_grad, tensors)), addresses, versions
+            return (
+                not any(self._empty_hooks)
+                and all(self._filled_hooks)
+                and list(map(type, self._modules)) == self._types
+                and all(map(is_, map(dict.get, self._tables, self._keys), self._values))
+                and self._containers == self._copies
+                and not any(map(is_, tensors, repeat(None)))
+            )
+        except (TypeError, RuntimeError):  # A constant became a tensor.
+            return False

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedconv.activations import Activation, parse_activation
-from fusedconv.backends.problem import Window
+from fusedconv.graph.ops import Window
 from fusedconv.nn import ConvBiasAct2d
 from fusedconv.ops.checks import as_pair
 from fusedconv.rewrite.guards import Guards

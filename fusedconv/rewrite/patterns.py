@@ -6,7 +6,7 @@ from typing import Any
 from fusedconv.activations import IDENTITY
 from fusedconv.ops.max_pool import max_pool
 from fusedconv.rewrite.groups import users_of
-from fusedconv.rewrite.steps import FusedConv
+from fusedconv.rewrite.steps import ConvPattern
 from fusedconv.rewrite.trace import ACT, ADD, CONV, NORM, POOL, Node
 from fusedconv.rewrite.training import TrainableConv
 from fusedconv.rewrite.values import map_leaves
@@ -56,7 +56,7 @@ class _Fuser:
         return None if any(map(self._changes_shared_memory, between)) else add
 
     def _fuse(self, conv: Node) -> None:
-        step = (TrainableConv if self._trainable else FusedConv)(conv.module)  # type: ignore[arg-type]
+        step = (TrainableConv if self._trainable else ConvPattern)(conv.module)  # type: ignore[arg-type]
         chain, args, place = [conv], conv.args, conv
         step.activation = conv.detail or IDENTITY
         if step.activation == IDENTITY:
@@ -77,19 +77,6 @@ class _Fuser:
             CONV, step, args, module=conv.module
         )
 
-    def _move_shortcut_biases(self) -> None:
-        """A bare convolution has faster plans than one with a bias."""
-        for node in self._fused_at.values():
-            residual = node.args[1] if len(node.args) == 2 else None
-            if residual in self._renamed and len(self._users[residual]) == 1:
-                main, shortcut = node.function, self._renamed[residual].function
-                if (
-                    shortcut.activation == IDENTITY
-                    and shortcut.add is None
-                    and shortcut.conv.weight.shape[0] == main.conv.weight.shape[0]
-                ):
-                    main.shortcut, shortcut.keeps_bias = shortcut, False
-
     def rename(self, value: Any) -> Any:
         return map_leaves(lambda v: self._renamed.get(v, v) if isinstance(v, Node) else v, value)
 
@@ -99,8 +86,6 @@ class _Fuser:
                 self._fuse(node)
             elif node.kind == POOL:
                 node.function = functools.partial(max_pool, window=node.detail)
-        if not self._trainable:
-            self._move_shortcut_biases()
         kept = [n for n in self._nodes if n in self._fused_at or n not in self._absorbed]
         kept = [self._fused_at.get(node, node) for node in kept]
         for node in kept:

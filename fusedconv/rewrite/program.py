@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusedconv.backends.layout import is_channels_last
+from fusedconv.graph.layout import is_channels_last
 from fusedconv.rewrite import bytecode, layers, layout
-from fusedconv.rewrite.groups import gather_blocks, gather_joints
+from fusedconv.rewrite.groups import gather_blocks
 from fusedconv.rewrite.guards import Guards
 from fusedconv.rewrite.patterns import fuse_patterns
 from fusedconv.rewrite.standins import Untraceable
-from fusedconv.rewrite.steps import ConvPattern, FrozenStep
+from fusedconv.rewrite.steps import ConvPattern
 from fusedconv.rewrite.trace import CHILD, CONV, INPUT, Node, Tracer, nodes_in, required_arguments
 from fusedconv.rewrite.values import map_leaves
 
@@ -19,29 +19,20 @@ _Step = tuple[Node, Callable[..., Any], tuple[Node, ...] | None, list[Node]]
 
 
 class Program:
-    revision = 0  # Changes before any program lets go of folded weights.
+    """One that is not `trainable` cannot run. It only shows what would be fused in eval mode."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        assume_eval: bool = False,
-        trainable: bool = False,
-        grouped: bool = True,
-    ) -> None:
-        # A trainable program keeps no copy of a weight, so it need not notice when one changes.
-        self.guards = Guards(stamps_tensors=not trainable)
+    def __init__(self, module: nn.Module, trainable: bool = True, grouped: bool = True) -> None:
+        self.guards = Guards()
         self.argument_names = required_arguments(module)
         self.failure: str | None = None
         self.nodes: list[Node] = []
         self.output: Any = None
-        tracer = Tracer(self.guards, assume_eval, trainable)
+        tracer = Tracer(self.guards, trainable)
         try:
             output = tracer.trace(module)
             self.nodes, self.output = fuse_patterns(tracer.nodes, output, trainable)
-            if grouped:
-                self.nodes = (gather_blocks if trainable else gather_joints)(
-                    self.nodes, self.output
-                )
+            if grouped and trainable:
+                self.nodes = gather_blocks(self.nodes, self.output)
         except Untraceable as error:
             self.failure = str(error)
         self._fused = [node.function for node in self.nodes if node.kind == CONV]
@@ -54,8 +45,6 @@ class Program:
         for node in nodes_in(self.output):
             last_use.pop(node, None)
         self._steps = [_as_step(node, last_use) for node in self.nodes if node.kind != INPUT]
-        self._stamp: Any = None
-        self.folds_learned_weights = False
 
     def _ignores_layout(self, module: nn.Module) -> bool:
         verdicts = [
@@ -86,15 +75,7 @@ class Program:
         return all(verdicts)
 
     def is_valid(self) -> bool:
-        stamp = self.guards.stamp()
-        if stamp is not None and stamp != self._stamp:
-            Program.revision += 1
-            for step in (*self._fused, *self.convs):
-                if isinstance(step, FrozenStep):
-                    step.forget_weights()
-            self.guards.pin_tensors()
-            self._stamp, self.folds_learned_weights = stamp, any(stamp[0])
-        return stamp is not None
+        return self.guards.hold()
 
     def opens_region(self, traced: bool, arguments: Sequence[Any]) -> bool:
         """Not for one convolution alone, and not where the model is channels-last by itself."""

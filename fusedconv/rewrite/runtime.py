@@ -1,6 +1,7 @@
-"""The forward that `fuse` and `freeze` install: `functools.partial(run, module, plan)`.
+"""The forward that `fuse` installs: `functools.partial(run, module, plan)`.
 
 Pickled models name `run`, `replicate` and `Plan`, so those names and Plan's arguments are fixed.
+Frozen models of format version 1 have this forward too, and exchange it at their first call.
 """
 
 import ctypes
@@ -13,17 +14,21 @@ from torch import Tensor, nn
 
 from fusedconv.ops.routing import PLAIN, REGISTERED, choose_route
 from fusedconv.rewrite import layout
-from fusedconv.rewrite.graphs import Graphs
-from fusedconv.rewrite.guards import has_global_hooks, has_our_forward
+from fusedconv.rewrite.guards import has_our_forward
 from fusedconv.rewrite.program import Program
 from fusedconv.rewrite.script import Script
+from fusedconv.runtime import methods
+from fusedconv.runtime.planner import Options
+from fusedconv.runtime.workspace import Workspaces
+from fusedconv.torch_private import has_global_hooks
 
 _KEPT_PROGRAMS = 4
 _MOST_TRACES = 32  # Beyond this, something that the forward reads changes all the time.
+_exchanging = threading.Lock()
 
 
 class Plan:
-    """A module's settings. Programs and graphs are caches, made on use and never copied."""
+    """A module's settings. Programs are caches, made on use and never copied."""
 
     def __init__(
         self,
@@ -37,7 +42,7 @@ class Plan:
         self.fused, self.channels_last, self.trainable = fused, channels_last, trainable
         self.dtype, self.cuda_graphs = dtype, cuda_graphs
         self.forward = forward  # One that the instance had already.
-        self.graphs = Graphs() if cuda_graphs else None
+        self.successor: Any = None  # The forward that a frozen module got in exchange.
         self._programs: list[Program] = []
         self.scripts: dict[str, Script] = {}  # For torch.compile.
         self._traces = 0
@@ -57,9 +62,16 @@ class Plan:
             if self._traces == _MOST_TRACES:
                 return None
             self._traces += 1
-            program = Program(module, trainable=self.trainable)
+            program = Program(module)
             self._programs = [program, *self._programs][:_KEPT_PROGRAMS]
             return program if program.is_valid() else None
+
+
+def has_work(module: nn.Module) -> bool:
+    """Whether anything at or below `module` could run on our kernels."""
+    return not isinstance(module, torch.jit.ScriptModule) and any(
+        isinstance(member, nn.Conv2d | nn.MaxPool2d) for member in module.modules()
+    )
 
 
 def install(module: nn.Module, plan: Plan) -> None:
@@ -89,20 +101,25 @@ def replicate(module: nn.Module) -> nn.Module:
 
 
 def run(module: nn.Module, plan: Plan, /, *args: Any, **kwargs: Any) -> Any:
-    if plan.cuda_graphs and not torch.compiler.is_compiling():
-        assert plan.graphs is not None
-        return plan.graphs.call(module, functools.partial(_run_cast, module, plan), args, kwargs)
-    return _run_cast(module, plan, args, kwargs)
+    if plan.trainable:
+        return _run_fused(module, plan, args, kwargs)
+    if plan.successor is None and not torch.compiler.is_compiling() and plan_of(module) is plan:
+        _exchange_frozen_forwards(module, plan)
+    if plan.successor is not None:
+        return plan.successor(*args, **kwargs)
+    function = plan.forward or functools.partial(type(module).forward, module)
+    return methods.run_under_autocast(module, plan.dtype, function, args, kwargs)
 
 
-def _run_cast(module: nn.Module, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if plan.dtype is None:
-        return _run_fused(module, plan, args, kwargs)
-    tensor = args[0] if args and isinstance(args[0], Tensor) else next(module.parameters(), None)
-    if tensor is None or tensor.is_meta:
-        return _run_fused(module, plan, args, kwargs)
-    with torch.autocast(tensor.device.type, plan.dtype):
-        return _run_fused(module, plan, args, kwargs)
+def _exchange_frozen_forwards(model: nn.Module, plan: Plan) -> None:
+    # `cuda_graphs=False` was the default then, and so says nothing of the user's wishes.
+    options = Options(plan.channels_last, True, Workspaces())
+    with _exchanging:
+        for module in model.modules():
+            if (theirs := plan_of(module)) is not None and not theirs.trainable:
+                uninstall(module)
+                methods.install(module, options, theirs.dtype)
+                theirs.successor = module.forward
 
 
 def _run_own(module: nn.Module, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -132,7 +149,7 @@ def _name_script(*addresses: int) -> str:
     module, plan = (ctypes.cast(address, ctypes.py_object).value for address in addresses)
     scripts = plan.scripts
     for name, script in scripts.items():
-        if script.program.guards.stamp() is not None:
+        if script.program.guards.hold():
             return name
     scripts[name := str(len(scripts))] = Script(module)
     return name
@@ -155,14 +172,14 @@ def _run_compiled(
 
 def _run_fused(module: nn.Module, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     route = choose_route()
-    if not plan.fused or route is PLAIN or has_global_hooks():
+    if route is PLAIN or has_global_hooks():
         return _run_own(module, plan, args, kwargs)
     if route is REGISTERED:
         return _run_compiled(module, plan, args, kwargs)
     if torch.compiler.is_compiling():
         return _run_own(module, plan, args, kwargs)
     program = plan.program(module)
-    if program is None or (program.folds_learned_weights and torch.is_grad_enabled()):
+    if program is None:
         return _run_own(module, plan, args, kwargs)
     arguments = _arguments_for(program, args, kwargs)
     traced = arguments is not None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedconv.backends import reference
-from fusedconv.backends.layout import is_channels_last
+from fusedconv.graph.layout import is_channels_last
 from fusedconv.ops.conv import conv_bias_act
 from fusedconv.ops.conv_checks import check_conv
 from fusedconv.rewrite import layout
@@ -62,7 +62,7 @@ def _convolve(step: TrainableConv, converts: bool, x: Tensor, *residuals: Any) -
 
 class Script:
     def __init__(self, module: nn.Module) -> None:
-        self.program = program = Program(module, trainable=True, grouped=False)
+        self.program = program = Program(module, grouped=False)
         self.may_convert = program.opens_region(True, ())
         slots = {node: _Slot(index) for index, node in enumerate(program.nodes)}
         slotted = functools.partial(_substitute, cls=Node, replace=slots.__getitem__)

@@ -1,31 +1,21 @@
 """The fused operations that a traced forward is rewritten to."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedconv.activations import IDENTITY, Activation
-from fusedconv.backends.cuda import conv as cuda_conv
-from fusedconv.backends.cuda import native
 from fusedconv.backends.dtypes import autocast_dtype, sum_dtype
-from fusedconv.backends.layout import dense_strides, is_channels_last
-from fusedconv.backends.problem import ConvProblem, JointProblem, TensorSpec
+from fusedconv.backends.problem import ConvProblem
+from fusedconv.graph.layout import is_channels_last
+from fusedconv.graph.values import TensorSpec
 from fusedconv.ops.bias_act import apply_bias_act
-from fusedconv.ops.conv import conv_bias_act, run_conv
-from fusedconv.ops.conv_checks import Checked, check_described, describe
-from fusedconv.ops.known_calls import guard_for
-from fusedconv.ops.routing import PLAIN, choose_route
+from fusedconv.ops.conv_checks import Checked, check_described
+from fusedconv.ops.routing import choose_route
 from fusedconv.rewrite import layout
 from fusedconv.rewrite.layers import NORM_TENSORS
-
-Weights = tuple[Tensor, Tensor | None, Tensor | None]  # The weight, the bias and the scale.
-Call = Callable[..., Any]
-
-
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def fits(residual: Any, result: Any) -> bool:
@@ -47,7 +37,6 @@ class ConvPattern:
         self.activation: Activation = IDENTITY
         # For `explain`.
         self.last_problem: ConvProblem | None = None
-        self.last_joint: JointProblem | None = None
 
     @property
     def parts(self) -> list["ConvPattern"]:
@@ -98,125 +87,3 @@ class ConvPattern:
         if self.activation == IDENTITY:
             return y
         return apply_bias_act(choose_route(y), y, None, 1, self.activation)
-
-
-class FrozenStep:
-    """Plans a call once, and repeats it while the inputs look the same."""
-
-    _last: tuple[Any, ...] | None = None
-
-    def forget_weights(self) -> None:
-        self._last = None
-
-    def plan(self, *inputs: Any) -> Call | None:
-        """For plain tensors without gradients."""
-        raise NotImplementedError
-
-    def unplanned(self, *inputs: Any) -> Any:
-        raise NotImplementedError
-
-    def __call__(self, *inputs: Any) -> Any:
-        if last := self._last:
-            is_alike, kind, modes, call = last
-            # The guard sees whether autocast is on, and not its dtype.
-            if is_alike(*inputs) and modes == (
-                torch.get_autocast_dtype(kind),
-                layout.state.in_region,
-            ):
-                return call(*inputs)
-        x = inputs[0]
-        is_plain = all(type(t) is Tensor and not t.requires_grad for t in inputs)
-        if not is_plain or choose_route(*inputs) is PLAIN:
-            return self.unplanned(*inputs)
-        call = self.plan(*inputs)
-        # Weights that were folded under capture hold nothing until the graph runs.
-        if not _is_capturing(x) and not x.is_meta:
-            modes = torch.get_autocast_dtype(x.device.type), layout.state.in_region
-            self._last = guard_for(inputs), x.device.type, modes, call or self.unplanned
-        return (call or self.unplanned)(*inputs)
-
-
-class Bound(NamedTuple):
-    problem: ConvProblem
-    weights: Weights
-
-
-class FusedConv(ConvPattern, FrozenStep):
-    """A frozen model's convolution, with its batch norm folded in."""
-
-    def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__(conv)
-        # A shortcut leaves its bias to the convolution that it is added to.
-        self.shortcut: FusedConv | None = None
-        self.keeps_bias = True
-        self._weights: dict[tuple[torch.dtype, bool], Weights] = {}
-        self._stale: dict[tuple[torch.dtype, bool], Weights] = {}
-
-    def forget_weights(self) -> None:
-        self._stale |= self._weights
-        self._weights = {}
-        super().forget_weights()
-
-    def _fold(self, dtype: torch.dtype, channels_last: bool) -> Weights:
-        source = self.conv.weight.detach()
-        scale, bias = self.affine()
-        if self.shortcut is not None and (extra := self.shortcut.affine()[1]) is not None:
-            bias = extra if bias is None else bias + extra
-        bias = bias.to(dtype, copy=True) if bias is not None and self.keeps_bias else None
-        strides = dense_strides(source.shape, channels_last)
-        weight = source.new_empty_strided(source.shape, strides, dtype=dtype)
-        if scale is not None:
-            weight.copy_(source * scale.view(-1, 1, 1, 1))
-            may_overflow = (
-                dtype == torch.float16 and not source.is_meta and not _is_capturing(source)
-            )
-            if not (may_overflow and weight.isinf().any()):
-                return weight, bias, None
-        return weight.copy_(source), bias, scale
-
-    def _weights_for(self, x: Tensor) -> Weights:
-        source, key = self.conv.weight, self.working_format(x)
-        if key in self._weights:
-            return self._weights[key]
-        with torch.inference_mode(False), torch.no_grad():
-            weights = self._fold(*key)
-            # Under capture nothing has been computed yet, so there is nothing to keep.
-            if _is_capturing(source):
-                return weights
-            # A CUDA graph of the caller's may still point at the old ones.
-            old = self._stale.pop(key, (None,) * 3)
-            weights = tuple(map(_refill, old, weights))  # type: ignore[assignment]
-        if source.is_cuda:
-            torch.cuda.current_stream(source.device).synchronize()  # Other streams will read them.
-        self._stale.clear()
-        return self._weights.setdefault(key, weights)
-
-    def bind(self, like: Tensor, x: Any, residual: TensorSpec | None) -> Bound | None:
-        """For an input described by `x`, unless one problem cannot hold the whole step."""
-        weights = self._weights_for(like)
-        operands = x, *(None if t is None else describe(t) for t in weights)
-        bare = self.check(like, *operands, None, IDENTITY)
-        if not bare.is_ready or (residual and not fits(residual, bare.problem.result)):
-            return None
-        self.last_problem = self.check(like, *operands, residual, self.activation).problem
-        return Bound(self.last_problem, weights)
-
-    def plan(self, x: Tensor, *residuals: Tensor) -> Call | None:
-        bound = self.bind(x, describe(x), describe(residuals[0]) if residuals else None)
-        if bound is None:
-            return None
-        problem, (weight, bias, scale) = bound
-        run = cuda_conv.conv if native.has_cudnn(x) else run_conv
-        return lambda x, other=None: run(problem, x, weight, bias, scale, other, None, tune=True)
-
-    def unplanned(self, x: Any, *residuals: Any) -> Any:
-        weight, bias, scale = self._weights_for(x)
-        keywords = {"act": "linear"} if residuals else self.activation.keywords
-        y = conv_bias_act(x, weight, bias, *self.geometry, scale=scale, **keywords)
-        return self.finish_unfused(y, *residuals) if residuals else y
-
-
-def _refill(old: Tensor | None, new: Tensor | None) -> Tensor | None:
-    if old is None or new is None or describe(old) != describe(new):
-        return new
-    return old.copy_(new)

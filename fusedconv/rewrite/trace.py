@@ -69,11 +69,11 @@ def required_arguments(module: nn.Module) -> list[str]:
 
 
 class Tracer:
-    def __init__(self, guards: Guards, assume_eval: bool, trainable: bool) -> None:
+    def __init__(self, guards: Guards, trainable: bool) -> None:
         self.guards = guards
         self.nodes: list[Node] = []
         self.tests_for_none = False
-        self._assume_eval, self._trainable = assume_eval, trainable
+        self._trainable = trainable
         self._stand_ins: dict[nn.Module, StandIn] = {}
         self._lent: list[tuple[Any, Any]] = []
 
@@ -84,7 +84,7 @@ class Tracer:
         return _to_nodes(self._enter(module, args, {}))
 
     def is_training(self, module: nn.Module) -> bool:
-        return self.guards.attribute(module, "training") and not self._assume_eval
+        return self.guards.attribute(module, "training") and self._trainable
 
     def stand_in(self, module: nn.Module | None) -> StandIn | None:
         return None if module is None else self._stand_ins.setdefault(module, StandIn(self, module))

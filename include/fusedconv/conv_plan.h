@@ -72,6 +72,10 @@ class ConvPlan : public std::enable_shared_from_this<ConvPlan> {
   std::unique_ptr<State> state_;
 };
 
+// A plan that runs during a capture is never freed, unless this thread has said that whoever owns
+// the CUDA graph keeps the plans alive.
+void set_graph_owner_holds_plans(bool holds);
+
 int64_t cudnn_runtime_version();
 int64_t cudnn_frontend_version();
 int64_t cudnn_newest_device();  // 100 * major + 10 * minor of the compute capability.

@@ -46,9 +46,16 @@ def conv(problem: ConvProblem | JointProblem, *operands: Any, tune: bool = False
     return selection.runner(*operands)
 
 
+def select(problem: ConvProblem | JointProblem, device: torch.device) -> Selection:
+    """The fastest way to run it under PyTorch's present settings, tuned if need be."""
+    return _select(problem, Settings(*read_settings(problem.dtype, tune=True)), device)
+
+
 def _select(
     problem: ConvProblem | JointProblem, settings: Settings, device: torch.device
 ) -> Selection:
+    if _forced is None and settings in problem.runners:
+        return problem.runners[settings]
     with _selecting, torch.cuda.device(device), torch.no_grad():
         search = (
             ConvSearch(problem, settings)

@@ -11,7 +11,7 @@ from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, Activation
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.dtypes import sum_dtype
-from fusedconv.backends.layout import restrided, same_order
+from fusedconv.graph.layout import restrided, same_order
 
 Extent = tuple[int, int, int]
 _ABSENT = (0, 0)

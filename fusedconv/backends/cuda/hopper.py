@@ -13,8 +13,9 @@ from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.cuda.operands import Conformer, dense_specs
-from fusedconv.backends.layout import dense_strides
-from fusedconv.backends.problem import FORWARD, STEM_POOL, ConvProblem
+from fusedconv.backends.problem import FORWARD, ConvProblem
+from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.ops import STEM_POOL
 
 _BLOCK = 64  # Channels in a step of the sum, and the side of the cluster kernel's tile.
 _WIDE_TILES = (64, 128, 256)
@@ -173,11 +174,13 @@ class HopperRunner:
             rows = kernels.wide_moment_rows(device, description)
             self._moments = (2, rows, filters), (rows * filters, filters, 1), torch.float64, device
 
-    def __call__(self, *operands: Tensor | None, into: Tensor | None = None) -> Any:
-        """`into` takes the result, and may be the residual."""
+    def __call__(
+        self, *operands: Tensor | None, into: Tensor | None = None, next_into: Tensor | None = None
+    ) -> Any:
+        """`into` takes the result, and may be the residual. `next_into` takes the follower's."""
         addresses, _copies = self._addresses(operands)
         y = empty(*self._y) if into is None else into
-        next_y = empty(*self._next_y) if self._next_y else None
+        next_y = self._next_y and (empty(*self._next_y) if next_into is None else next_into)
         moments = empty(*self._moments) if self._moments else None
         results = elementwise.addresses(y, next_y, moments)
         self._launch(current_stream(self._device), addresses + self._absent + results)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
-from fusedconv.backends.layout import dense_strides
-from fusedconv.backends.problem import Window
+from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.ops import Window
 
 PADDED_CHANNELS = 4
 
@@ -59,10 +59,16 @@ def _launch(
     )
 
 
-def max_pool(x: Tensor, window: Window, keep_taps: bool) -> tuple[Tensor, Tensor | None]:
+def max_pool(
+    x: Tensor, window: Window, keep_taps: bool, into: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """F.max_pool2d's result and, if asked, each maximum's place in its window, row by row."""
     n, c, h, w = x.shape
-    y = _empty_channels_last((n, c, *window.output_size(h, w)), x.dtype, x)
+    y = (
+        _empty_channels_last((n, c, *window.output_size(h, w)), x.dtype, x)
+        if into is None
+        else into
+    )
     taps = torch.empty_like(y, dtype=torch.uint8) if keep_taps else None
     _launch(native.kernels[x.get_device()].max_pool, x, y, taps, x.shape, window)
     return y, taps

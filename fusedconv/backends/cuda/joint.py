@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,17 +17,20 @@ from fusedconv.backends.problem import JointProblem
 RunConv = Callable[..., Tensor]  # Takes a problem and its six operands.
 
 
-class InModel(NamedTuple):
-    """Says that the caller runs a follower that is not joined, once it has let go of the inputs."""
-
-    owns_residual: bool  # It is dense, aligned and free to overwrite.
+def kernel_operands(joins: int, x: Tensor, weight: Tensor, bias: Any, *others: Any) -> Any:
+    """Turns a joint problem's operands into those of the `HopperRunner` that joins these parts."""
+    residual, shortcut_weight, *follower = others
+    if not joins & (SHORTCUT | FOLLOWER):
+        return x, weight, bias, None, residual, None
+    shortcut = None, None
+    if joins & SHORTCUT:
+        residual, shortcut = None, (residual, shortcut_weight)
+    neighbours = *shortcut, *(follower if joins & FOLLOWER else (None, None))
+    return x, weight, bias, None, residual, None, *neighbours
 
 
 class JointRunner:
-    """Takes the joint problem's operands, and then an `InModel` or nothing.
-
-    What the choice does not join goes to `run_conv`.
-    """
+    """Takes the joint problem's operands. What the choice does not join goes to `run_conv`."""
 
     def __init__(self, p: JointProblem, choice: Choice, run_conv: RunConv) -> None:
         self._joins = joins = choice.joins
@@ -41,21 +44,12 @@ class JointRunner:
             self._main = hopper.HopperRunner(p.main, choice, *_joined(p, joins))
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, other: Any, *rest: Any) -> Any:
-        shortcut_weight, next_weight, next_bias, *in_model = rest
-        joins = self._joins
+        shortcut_weight, next_weight, next_bias = rest
         if self._shortcut:
             other = self._shortcut(other, shortcut_weight, None, None, None, None)
-        if joins & (SHORTCUT | FOLLOWER):
-            residual, shortcut = other, (None, None)
-            if joins & SHORTCUT:
-                residual, shortcut = None, (other, shortcut_weight)
-            follower = (next_weight, next_bias) if joins & FOLLOWER else (None, None)
-            into = residual if in_model and in_model[0].owns_residual else None
-            y = self._main(x, weight, bias, None, residual, None, *shortcut, *follower, into=into)
-        else:
-            y = self._main(x, weight, bias, None, other, None)
+        y = self._main(*kernel_operands(self._joins, x, weight, bias, other, *rest))
         if self._follower:
-            return y, None if in_model else self._follower(y, next_weight, next_bias, *[None] * 3)
+            return y, self._follower(y, next_weight, next_bias, None, None, None)
         return y if self._window is None else images.max_pool(y, self._window, keep_taps=False)[0]
 
 

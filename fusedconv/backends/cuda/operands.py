@@ -8,8 +8,9 @@ import torch
 
 from fusedconv.backends.cuda import elementwise
 from fusedconv.backends.cuda.native import empty
-from fusedconv.backends.layout import dense_strides, same_order
-from fusedconv.backends.problem import ConvProblem, TensorSpec
+from fusedconv.backends.problem import ConvProblem
+from fusedconv.graph.layout import dense_strides, same_order
+from fusedconv.graph.values import TensorSpec
 
 Specs = Sequence[TensorSpec | None]
 _ALIGNMENT = 16

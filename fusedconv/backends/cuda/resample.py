@@ -9,8 +9,8 @@ from torch import Tensor
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.dtypes import sum_dtype
-from fusedconv.backends.layout import dense_strides, suggests_channels_last
 from fusedconv.backends.problem import Resampling
+from fusedconv.graph.layout import dense_strides, suggests_channels_last
 
 Shape = tuple[int, ...]
 

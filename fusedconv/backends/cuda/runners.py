@@ -1,4 +1,7 @@
-"""Turns a choice into a callable that takes a problem's six operands and returns its result."""
+"""Turns a choice into a callable that takes a problem's six operands and returns its result.
+
+That of a forward convolution also takes `into`, dense and aligned memory for the result.
+"""
 
 import dataclasses
 import functools
@@ -13,8 +16,8 @@ from fusedconv.backends.cuda import elementwise, hopper, images, native, weights
 from fusedconv.backends.cuda.choice import FUSED, OWN, TORCH, Choice
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.cuda.operands import Conformer, dense_specs, mask_dtype
-from fusedconv.backends.layout import dense_strides, restrided
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
+from fusedconv.graph.layout import dense_strides, restrided
 
 Runner = Callable[..., Any]
 
@@ -66,12 +69,12 @@ class CudnnRunner:
         self._kept = p.out_shape[1]
         self._addresses = Conformer(p.specs, [None] * padded + dense_specs(p)[padded:]).addresses
 
-    def __call__(self, *operands: Any) -> Tensor:
+    def __call__(self, *operands: Any, into: Tensor | None = None) -> Tensor:
         if padded := self._padded:
             wider = (images.pad_channels(t, self._dtype) for t in operands[:padded])
             operands = (*wider, *operands[padded:])
         (x, weight, bias, scale, residual, mask), _copies = self._addresses(operands)
-        y, scratch = empty(*self._result), 0
+        y, scratch = empty(*self._result) if into is None else into, 0
         if self.workspace_bytes:
             workspace = empty(*self._workspace)
             scratch = workspace.data_ptr()
@@ -80,7 +83,7 @@ class CudnnRunner:
         return y[:, : self._kept] if padded == 1 else y
 
 
-def _on_torch(p: ConvProblem, first: Tensor, second: Tensor, *_: None) -> Tensor:
+def _on_torch(p: ConvProblem, first: Tensor, second: Tensor, *_: None, into: Any) -> Tensor:
     if p.direction == FORWARD:
         return reference.bare_conv(p, first, second, None)
     like = empty(*p.result[:3], p.x.device.index)  # PyTorch reads its shape and layout.
@@ -103,11 +106,15 @@ class SplitRunner:
             self._convolve = CudnnRunner(bare, choice)
             self.workspace_bytes = self._convolve.workspace_bytes
 
-    def __call__(self, x: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:
-        y = restrided(self._convolve(x, weight, None, None, None, None), self._strides)
+    def __call__(self, x: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
+        bare = self._convolve(x, weight, None, None, None, None, into=into)
+        if into is None:
+            into = bare = restrided(bare, self._strides)
         if self._activation is None:
-            return y
-        return elementwise.epilogue(y, y, self._activation, 1, *epilogue, mask_gates=self._gates)  # type: ignore[misc]
+            return into if bare is into else into.copy_(bare)
+        return elementwise.epilogue(
+            bare, into, self._activation, 1, *epilogue, mask_gates=self._gates
+        )  # type: ignore[misc]
 
 
 def mirror_of(p: ConvProblem) -> ConvProblem | None:

@@ -12,8 +12,9 @@ from fusedconv.backends.cuda import batch_norm, gate, hopper, images, native, ru
 from fusedconv.backends.cuda.choice import FUSED, HALO, OWN, SPLIT, STEM, TORCH, Choice
 from fusedconv.backends.cuda.runners import Runner
 from fusedconv.backends.cuda.trial import Trial, deviations_of
-from fusedconv.backends.layout import dense_strides, same_order
-from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem, TensorSpec
+from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
+from fusedconv.graph.layout import dense_strides, same_order
+from fusedconv.graph.values import TensorSpec
 from fusedconv.version import __version__
 
 _HALF = (torch.float16, torch.bfloat16)

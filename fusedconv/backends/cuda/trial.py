@@ -15,7 +15,8 @@ from torch import Tensor
 from fusedconv.activations import IDENTITY, RELU
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.runners import Runner
-from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem, TensorSpec
+from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
+from fusedconv.graph.values import TensorSpec
 
 _TIMED_MICROSECONDS = 400
 _MOST_REPEATS = 12

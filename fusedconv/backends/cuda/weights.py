@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
-from fusedconv.backends.layout import dense_strides
-from fusedconv.backends.problem import TensorSpec
+from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.values import TensorSpec
 
 
 def _job(

@@ -8,19 +8,30 @@ from pathlib import Path
 import torch
 
 from fusedconv.cli import info
-from fusedconv.cli.bench import charts, convolutions, losses, models, overheads, stylegan, training
-from fusedconv.cli.bench.harness import Bench, format_table
+from fusedconv.cli.bench import (
+    charts,
+    convolutions,
+    losses,
+    models,
+    networks,
+    overheads,
+    startup,
+    stylegan,
+    training,
+)
+from fusedconv.cli.bench.harness import FAILURE, Bench, Row, format_table
 from fusedconv.cli.errors import CommandError, require
 
 SUITES = {
     "layers": convolutions.layers,
     "awkward": convolutions.awkward,
     "models": models.models,
+    "networks": networks.networks,
     "stages": models.stages,
     "backward": training.backward,
     "training": training.training,
     "losses": losses.losses,
-    "startup": overheads.startup,
+    "startup": startup.startup,
     "host": overheads.host,
     "bias_act": stylegan.bias_act,
     "upfirdn2d": stylegan.upfirdn2d,
@@ -56,11 +67,21 @@ def run(arguments: argparse.Namespace) -> None:
         *(f"{value:.2f} {unit}" for unit, value in ceilings.items()),
         sep=", ",
     )
-    results = {"environment": info.describe(), "ceilings": ceilings, "suites": (suites := {})}
-    for name in arguments.suites or SUITES:
-        suites[name] = list(SUITES[name](bench))
-        print(f"\n{name}: {SUITES[name].__doc__}\n{format_table(suites[name])}", flush=True)
+    suites: dict[str, list[Row]] = {}
+    results = {"environment": info.describe(), "ceilings": ceilings, "suites": suites}
+
+    def save() -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
+
+    for name in arguments.suites or SUITES:
+        suites[name] = []
+        save()
+        for row in SUITES[name](bench):
+            suites[name].append(row)
+            save()  # A run that is cut short keeps what it has.
+        print(f"\n{name}: {SUITES[name].__doc__}\n{format_table(suites[name])}", flush=True)
     if arguments.charts:
         charts.draw(suites, torch.cuda.get_device_name(), arguments.charts)
+    if failed := [row for rows in suites.values() for row in rows if FAILURE in row]:
+        raise CommandError("\n".join(f"{row['case']}: {row[FAILURE]}" for row in failed))

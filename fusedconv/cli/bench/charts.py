@@ -7,9 +7,16 @@ from typing import Any
 from fusedconv.cli.bench.harness import OURS, Row
 from fusedconv.cli.errors import require
 
-_COLOURS = {OURS: "#d9480f", "ATen by hand": "#1864ab", "compile": "#74c0fc", "eager": "#adb5bd"}
+_FROM_PYTHON = f"{OURS} from Python"
+_COLOURS = {
+    _FROM_PYTHON: "#ffa94d",
+    OURS: "#d9480f",
+    "ATen by hand": "#1864ab",
+    "compile": "#74c0fc",
+    "eager": "#adb5bd",
+}
 _LABELS = {"compile": "torch.compile"}
-_REPLAY = ": graph replay, us"
+_REPLAY, _PYTHON = ": graph replay, us", ": from Python, us"
 
 
 def _figure(columns: int, size: tuple[float, float]) -> tuple[Any, Any]:
@@ -26,21 +33,27 @@ def _save(figure: Any, path: Path) -> None:
 
 
 def _draw_models(rows: Sequence[Row], gpu: str, path: Path) -> None:
-    rows = [row for row in rows if row["case"].endswith(_REPLAY)]
+    ours = {row["case"]: row[OURS] for row in rows}
+    rows = [
+        {**row, _FROM_PYTHON: ours[row["case"].replace(_REPLAY, _PYTHON)]}
+        for row in rows
+        if row["case"].endswith(_REPLAY)
+    ]
     names = [name for name in _COLOURS if name in rows[0]]
-    figure, (axes,) = _figure(1, (8, 1 + 0.75 * len(rows)))
+    figure, (axes,) = _figure(1, (8, 1 + 0.9 * len(rows)))
     for place, name in enumerate(names):
         bars = axes.barh(
-            [i + 0.21 * place for i in range(len(rows))],
+            [i + 0.17 * place for i in range(len(rows))],
             [row["eager"] / row[name] for row in rows],
-            0.2,
+            0.16,
             color=_COLOURS[name],
             label=_LABELS.get(name, name),
         )
         axes.bar_label(bars, [f"{row[name] / 1000:.2f} ms" for row in rows], padding=3, size=8)
-    middles = [i + 0.105 * (len(names) - 1) for i in range(len(rows))]
+    middles = [i + 0.085 * (len(names) - 1) for i in range(len(rows))]
     axes.set_yticks(middles, [row["case"].removesuffix(_REPLAY) for row in rows])
-    axes.set(xlabel=f"speed as a multiple of eager PyTorch's, {gpu}", xmargin=0.12, ymargin=0.02)
+    label = f"speed as a multiple of eager PyTorch's, by graph replay unless marked\n{gpu}"
+    axes.set(xlabel=label, xmargin=0.12, ymargin=0.02)
     axes.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=len(names), frameon=False)
     _save(figure, path)

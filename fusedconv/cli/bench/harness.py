@@ -1,12 +1,13 @@
 """Checks results, times them and prints tables."""
 
+import functools
 import gc
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,11 @@ from fusedconv.cli.errors import CommandError
 Call = Callable[[], Any]
 Row = dict[str, Any]
 OURS = "fusedconv"
+FAILURE = "failure"  # A row with this column fails the run, once every suite is done.
+MIB = 2**20
 
+_ONLY_IN_JSON = ("curves", "reasons")
+_WARM_UP_CALLS = 4  # A frozen model has recorded its plan and captured its graph by then.
 _ROUNDS = 9
 _MICROSECONDS_PER_GRAPH = 2000
 _MOST_CALLS_PER_GRAPH = 20
@@ -82,13 +87,13 @@ def with_lead(times: dict[str, float]) -> Row:
     return {**times, "lead": best / times[OURS]}
 
 
-def compiled(function: Any) -> Any:
+def compiled(function: Any, backend: Any = "inductor") -> Any:
     import torch._functorch.config
 
     # In PyTorch 2.11 this cache ignores autocast's dtype, and would run bfloat16 as float16.
     torch._functorch.config.enable_autograd_cache = False
     torch.compiler.reset()
-    return torch.compile(function, dynamic=False)
+    return torch.compile(function, backend=backend, dynamic=False)
 
 
 def allocated_bytes() -> int:
@@ -101,6 +106,38 @@ def peak_bytes(call: Call) -> int:
     torch.cuda.reset_peak_memory_stats()
     call()
     return torch.cuda.max_memory_allocated() - before
+
+
+def _held_bytes() -> int:
+    """Tensors, and the room that CUDA graphs keep in private pools for their temporaries."""
+    allocated = allocated_bytes()
+    torch.cuda.empty_cache()  # Drops the pools of graphs that are gone.
+    return allocated + sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if tuple(segment["segment_pool_id"]) != (0, 0)
+    )
+
+
+class Warm(NamedTuple):
+    model: Any
+    call: Call
+    seconds: float  # To build it and warm it up.
+    peak_mib: float  # All that it keeps, its input, and one call.
+
+
+def warm_up(build: Callable[[], Any], x: Tensor) -> Warm:
+    before = _held_bytes()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model = build()
+    call = functools.partial(model, x)
+    for _ in range(_WARM_UP_CALLS):
+        call()
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    kept = _held_bytes() - before
+    return Warm(model, call, seconds, (kept + x.nbytes + peak_bytes(call)) / MIB)
 
 
 def ends(x: Tensor) -> Tensor:
@@ -171,7 +208,8 @@ def _format(value: Any) -> str:
 def format_table(rows: Sequence[Row]) -> str:
     if not rows:
         return "(no case was selected)"
-    columns = list(dict.fromkeys(column for row in rows for column in row if column != "curves"))
+    columns = list(dict.fromkeys(key for row in rows for key in row if key not in _ONLY_IN_JSON))
+    columns.sort(key=lambda column: column == FAILURE)
     cells = [columns, *([_format(row.get(column)) for column in columns] for row in rows)]
     widths = [max(len(line[i]) for line in cells) for i in range(len(columns))]
     return "\n".join(

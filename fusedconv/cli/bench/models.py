@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedconv import freeze
 from fusedconv.cli.bench import harness
-from fusedconv.cli.bench.harness import OURS, Bench, Call, Row
+from fusedconv.cli.bench.harness import MIB, OURS, Bench, Call, Row
 from fusedconv.cli.bench.resnets import AtenByHand, random_resnet
-from fusedconv.rewrite.freeze import freeze
 
 CASES = (
     ("resnet50", torch.float16, 128, (224, 224)),
@@ -23,7 +23,6 @@ CASES = (
     ("resnet18", torch.float16, 128, (224, 224)),
     ("resnet101", torch.float16, 128, (224, 224)),
 )
-_MIB = 2**20
 
 
 def _exact(model: nn.Module, x: Tensor) -> tuple[Tensor, float]:
@@ -64,30 +63,20 @@ def _measure(bench: Bench, case: str, name: str, x: Tensor) -> Iterator[Row]:
     calls: dict[str, Call] = {}
     errors, memory = {}, {}
     for contestant, build in builders.items():
-        before = harness.allocated_bytes()
-        call = calls[contestant] = functools.partial(build(), x)
         # With freezing, torch.compile folds batch norm too.
         with torch._inductor.config.patch(freezing=True):
-            errors[contestant] = harness.relative_error(harness.ends(call()), expected)
-        weights = harness.allocated_bytes() - before
-        memory[contestant] = (weights + x.nbytes + harness.peak_bytes(call)) / _MIB
+            warm = harness.warm_up(build, x)
+        calls[contestant], memory[contestant] = warm.call, warm.peak_mib
+        errors[contestant] = harness.relative_error(harness.ends(warm.call()), expected)
     harness.check(case, errors, 10 * harness.tolerance_of(dtype))
     harness.check(case, {OURS: errors[OURS]}, 1.5 * errors["eager"])
-    memory["eager under autocast"] = _bytes_under_autocast(model, x) / _MIB
+    memory["eager under autocast"] = _bytes_under_autocast(model, x) / MIB
 
     floor = bench.floor(0, flops * batch)
-    yield {
-        "case": f"{case}: graph replay, us",
-        "floor": floor,
-        **harness.with_lead(harness.replay_times(calls)),
-    }
-    yield {"case": f"{case}: from Python, us", **harness.wall_times(calls, 5, wait=True)}
-    if batch == 1:
-        graphed = functools.partial(freeze(model, dtype, cuda_graphs=True), x)
-        graphed()
-        harness.check(case, {OURS: harness.relative_error(graphed(), expected)}, 1.5 * errors[OURS])
-        times = harness.wall_times({OURS: graphed}, 1, wait=True)
-        yield {"case": f"{case}: one whole call with cuda_graphs=True, us", **times}
+    replay, python = harness.replay_times(calls), harness.wall_times(calls, 5, wait=True)
+    yield {"case": f"{case}: graph replay, us", "floor": floor, **harness.with_lead(replay)}
+    ratio = replay["ATen by hand"] / python[OURS]
+    yield {"case": f"{case}: from Python, us", **python, "ATen's replay / ours": ratio}
     yield {"case": f"{case}: peak memory, MiB", **memory}
     yield {"case": f"{case}: error against float64", **errors}
 
@@ -141,7 +130,7 @@ def stages(bench: Bench) -> Iterator[Row]:
     }
     x = _images(128, (224, 224), torch.float16)
     for case, stage in parts.items():
-        ours = functools.partial(freeze(stage, torch.float16), x)
+        ours = harness.warm_up(functools.partial(freeze, stage, torch.float16), x).call
         expected = _exact(stage, harness.ends(x))[0]
         error = harness.relative_error(harness.ends(ours()), expected)
         harness.check(case, {OURS: error}, 10 * harness.tolerance_of(x.dtype))

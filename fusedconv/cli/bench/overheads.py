@@ -1,12 +1,6 @@
-"""What a call costs the host, and what the first call costs."""
+"""What a call costs the host."""
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +8,6 @@ import torch.nn.functional as F
 import fusedconv
 from fusedconv.cli.bench import harness
 from fusedconv.cli.bench.harness import OURS, Bench, Call, Row
-from fusedconv.cli.bench.resnets import random_resnet
-from fusedconv.cli.errors import CommandError
 
 
 def _small_calls(with_grad: bool) -> dict[str, dict[str, Call]]:
@@ -60,34 +52,3 @@ def host(bench: Bench) -> Iterator[Row]:
                 }
                 harness.check(case, errors, harness.tolerance_of(torch.float16))
                 yield {"case": case, **harness.wall_times(calls, 200, wait=False)}
-
-
-def print_first_call() -> None:
-    """Runs in a process of its own."""
-    model, x = random_resnet("resnet50"), torch.randn(128, 3, 224, 224, device="cuda")
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    y = fusedconv.freeze(model, torch.float16)(x)
-    torch.cuda.synchronize()
-    seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated()
-    error = harness.relative_error(harness.ends(y), model(harness.ends(x)).double())
-    harness.check("the first call", {OURS: error}, 10 * harness.tolerance_of(torch.float16))
-    print(seconds, peak / 2**20)
-
-
-def startup(bench: Bench) -> Iterator[Row]:
-    """freeze and the first call of ResNet-50 at batch 128, fp16, in a new process"""
-    home = str(Path(fusedconv.__file__).parents[1])
-    code = f"import sys; sys.path.append({home!r}); import {__name__} as m; m.print_first_call()"
-    with tempfile.TemporaryDirectory() as cache:
-        for case in (
-            ("empty tuning cache", "filled tuning cache") if bench.wants("first call") else ()
-        ):
-            environment = os.environ | {"FUSEDCONV_CACHE_DIR": cache}
-            done = subprocess.run(
-                [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-            )
-            if done.returncode:
-                raise CommandError(f"the first call failed:\n{done.stderr}")
-            seconds, peak = map(float, done.stdout.split()[-2:])
-            yield {"case": case, "seconds": seconds, "peak MiB": peak}

@@ -1,8 +1,11 @@
 """What shapes and strides say about memory layout."""
 
+import functools
 from collections.abc import Sequence
 
 from torch import Tensor
+
+from fusedconv.graph.values import Value
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, int, int, int]:
@@ -38,3 +41,24 @@ def restrided(x: Tensor, strides: Sequence[int]) -> Tensor:
     if same_order(x.shape, x.stride(), strides):
         return x.as_strided(x.shape, strides).detach()
     return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+@functools.lru_cache(4096)
+def dense_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Strides without gaps or overlaps, with the dimensions in the order that `strides` has."""
+    dense, extent = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (strides[d], shape[d] > 1, -d)):
+        dense[dim] = extent
+        extent *= max(shape[dim], 1)
+    return tuple(dense)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return same_order(shape, strides, dense_like(shape, strides))
+
+
+def covers(value: Value) -> bool:
+    """Whether it has each element of its root, once."""
+    own, root = value.spec, value.root.spec
+    is_alike = (own.count, own.dtype, value.offset) == (root.count, root.dtype, 0)
+    return is_alike and is_dense(*own[:2]) and is_dense(*root[:2])

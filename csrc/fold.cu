@@ -1,0 +1,142 @@
+// Two small launches before each call of a frozen model. The first gives each weight a block, which
+// hashes 2,048 evenly spread values of it. The second ends at once unless a hash has changed.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "fusedconv/fold.h"
+#include "fusedconv/launch.cuh"
+#include "fusedconv/types.h"
+
+namespace fusedconv {
+namespace {
+
+constexpr int kThreads = 256, kSamplesPerThread = 8, kSamples = kThreads * kSamplesPerThread;
+
+__device__ uint64_t mix(uint64_t bits) {
+  bits = (bits ^ (bits >> 31)) * 0x9e3779b97f4a7c15ull;
+  bits = (bits ^ (bits >> 29)) * 0xd6e8feb86659fd93ull;
+  return bits ^ (bits >> 32);
+}
+
+// One value from each of kSamples equal stretches, at a place that differs between them.
+template <class Bits>
+__device__ uint64_t hash_samples(const WatchedTensor& tensor) {
+  const uint32_t stretch = max(tensor.count / kSamples, int64_t{1});
+  const int64_t spread = max(tensor.count, int64_t{kSamples});
+  Bits values[kSamplesPerThread];
+#pragma unroll
+  for (int u = 0; u < kSamplesPerThread; ++u) {
+    const uint32_t i = u * kThreads + threadIdx.x;
+    const int64_t place = i * spread / kSamples + i * 1000003u % stretch;
+    values[u] = place < tensor.count ? static_cast<const Bits*>(tensor.data)[place] : 0;
+  }
+  uint64_t hash = 0;
+#pragma unroll
+  for (int u = 0; u < kSamplesPerThread; ++u) {
+    hash += mix(values[u] + (u * kThreads + threadIdx.x + 1) * 0xa0761d6478bd642full);
+  }
+  return hash;
+}
+
+__global__ void __launch_bounds__(kThreads) sample_weights_kernel(const RefoldParams p) {
+  __shared__ uint64_t hashes[kThreads / 32];
+  await_earlier_kernels();
+  const WatchedTensor tensor = p.watched[blockIdx.x];
+  const uint64_t before = threadIdx.x == 0 ? *tensor.fingerprint : 0;
+  uint64_t hash = tensor.item_bytes == 2   ? hash_samples<uint16_t>(tensor)
+                  : tensor.item_bytes == 4 ? hash_samples<uint32_t>(tensor)
+                                           : hash_samples<uint64_t>(tensor);
+  for (int lanes = 16; lanes > 0; lanes /= 2) hash += __shfl_xor_sync(~0u, hash, lanes);
+  if (threadIdx.x % 32 == 0) hashes[threadIdx.x / 32] = hash;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int warp = 1; warp < kThreads / 32; ++warp) hash += hashes[warp];
+  p.changed[blockIdx.x] = hash != before;
+  *tensor.fingerprint = hash;
+}
+
+__device__ double load(const void* data, int64_t dtype, int64_t place) {
+  switch (DType(dtype)) {
+    case DType::kHalf:
+      return __half2float(static_cast<const __half*>(data)[place]);
+    case DType::kBFloat16:
+      return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[place]);
+    case DType::kFloat:
+      return static_cast<const float*>(data)[place];
+    default:
+      return static_cast<const double*>(data)[place];
+  }
+}
+
+__device__ void store(void* data, int64_t dtype, int64_t place, double value) {
+  switch (DType(dtype)) {
+    case DType::kHalf:
+      static_cast<__half*>(data)[place] = __float2half(value);
+      break;
+    case DType::kBFloat16:
+      static_cast<__nv_bfloat16*>(data)[place] = __float2bfloat16(value);
+      break;
+    case DType::kFloat:
+      static_cast<float*>(data)[place] = value;
+      break;
+    default:
+      static_cast<double*>(data)[place] = value;
+  }
+}
+
+__device__ void fold_element(const FoldJob& job, int64_t element, int* overflowed) {
+  int64_t index[kFoldRank];
+#pragma unroll
+  for (int d = kFoldRank - 1; d > 0; --d) {
+    index[d] = element % job.shape[d];
+    element /= job.shape[d];
+  }
+  index[0] = element;
+  const auto place = [&](const int64_t* strides) {
+    int64_t offset = 0;
+#pragma unroll
+    for (int d = 0; d < kFoldRank; ++d) offset += index[d] * strides[d];
+    return offset;
+  };
+  const auto at = [&](const ChannelVector& v) {
+    return load(v.data, v.dtype, index[0] * v.stride);
+  };
+  double sum = 0;
+  for (int t = 0; t < job.term_count; ++t) {
+    const FoldTerm& term = job.terms[t];
+    double value = term.source ? load(term.source, term.dtype, place(term.strides)) : term.fill;
+    if (term.mean.data) value -= at(term.mean);
+    if (term.gamma.data) value *= at(term.gamma);
+    if (term.variance.data) value /= sqrt(at(term.variance) + term.eps);
+    if (term.beta.data) value += at(term.beta);
+    sum = t == 0 ? value : sum + value;
+  }
+  const bool is_scaled_weight = job.terms[0].variance.data && !job.terms[0].mean.data;
+  if (is_scaled_weight && DType(job.dtype) == DType::kHalf && isfinite(sum) && fabs(sum) >= 65520) {
+    *overflowed = 1;
+  }
+  store(job.result, job.dtype, place(job.strides), sum);
+}
+
+__global__ void __launch_bounds__(kThreads) fold_weights_kernel(const RefoldParams p) {
+  await_earlier_kernels();
+  int changed = p.force;
+  for (int i = threadIdx.x; i < p.watched_count; i += kThreads) changed |= p.changed[i];
+  if (!__syncthreads_or(changed)) return;
+  for (int j = 0; j < p.job_count; ++j) {
+    const FoldJob& job = p.jobs[j];
+    const int64_t step = int64_t{gridDim.x} * kThreads;
+    for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < job.count; i += step) {
+      fold_element(job, i, p.overflowed);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_refold(const RefoldParams& params, cudaStream_t stream) {
+  launch_early<sample_weights_kernel>({dim3(params.watched_count), dim3(kThreads)}, stream, params);
+  launch_early<fold_weights_kernel>({dim3(multiprocessors()), dim3(kThreads)}, stream, params);
+}
+
+}  // namespace fusedconv

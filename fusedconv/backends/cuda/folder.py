@@ -1,0 +1,76 @@
+"""Launches the kernels that notice a changed weight and fold again, without the host's help."""
+
+import ctypes
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream
+from fusedconv.backends.folder import FoldJob
+from fusedconv.graph.ops import FOLD_TERM
+
+# The structs of include/fusedconv/fold.h.
+_RANK, _TERMS = 5, 2
+_WATCHED = struct.Struct("4q")
+_JOB = struct.Struct("14q")
+_TERM = struct.Struct("19q2d")
+
+
+def _padded(values: Any, fill: int) -> tuple[int, ...]:
+    return *values, *[fill] * (_RANK - len(values))
+
+
+def _pack_term(source: Any, vectors: list[Any], eps: float, fill: float) -> bytes:
+    fields = [0] * (2 + _RANK)
+    if source is not None:
+        fields = [source.data_ptr(), DTYPE_CODES[source.dtype], *_padded(source.stride(), 0)]
+    for vector in vectors:
+        if vector is None:
+            fields += 0, 0, 0
+        else:
+            channel_stride = vector.stride(vector.shape.index(vector.numel()))
+            fields += vector.data_ptr(), DTYPE_CODES[vector.dtype], channel_stride
+    return _TERM.pack(*fields, eps, fill)
+
+
+def _pack_job(job: FoldJob) -> bytes:
+    op, operands, y = job
+    geometry = *_padded(y.shape, 1), *_padded(y.stride(), 0)
+    packed = _JOB.pack(y.data_ptr(), DTYPE_CODES[y.dtype], y.numel(), *geometry, len(op.eps))
+    for index, eps in enumerate(op.eps):
+        source, *vectors = operands[index * FOLD_TERM : (index + 1) * FOLD_TERM]
+        packed += _pack_term(source, vectors, eps, op.fill)
+    return packed.ljust(_JOB.size + _TERMS * _TERM.size, b"\0")
+
+
+class NativeFolder:
+    """As `Folder`, but `has_overflowed` turns true only once the device has got that far."""
+
+    def __init__(self, jobs: list[FoldJob], watched: list[Tensor]) -> None:
+        self._device, count = watched[0].get_device(), len(watched)
+        self._kernels = native.kernels[self._device]
+        self._tensors = jobs, watched
+        self._scratch = watched[0].new_zeros((2, count), dtype=torch.int64)
+        fingerprints, changed = (row.data_ptr() for row in self._scratch)
+        tables = bytearray(8)  # The flag comes first.
+        for i, t in enumerate(watched):
+            tables += _WATCHED.pack(t.data_ptr(), len(t), t.element_size(), fingerprints + 8 * i)
+        tables += b"".join(map(_pack_job, jobs))
+        # Since it is copied from, PyTorch keeps this memory until the stream is done with it.
+        self._host = torch.frombuffer(tables, dtype=torch.uint8).pin_memory()
+        self._tables = self._host.to(watched[0].device, non_blocking=True)
+        self._flag, first = ctypes.c_int.from_address(self._host.data_ptr()), self._tables[8:]
+        self._params = self._kernels.RefoldParams(
+            *(first.data_ptr(), count, first.data_ptr() + count * _WATCHED.size, len(jobs)),
+            *(changed, self._host.data_ptr()),
+        )
+
+    @property
+    def has_overflowed(self) -> bool:
+        return bool(self._flag.value)
+
+    def update(self, force: bool) -> None:
+        self._kernels.refold(self._device, current_stream(self._device), self._params, force)

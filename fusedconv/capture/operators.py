@@ -1,0 +1,103 @@
+"""What the dispatcher's schemas and tags say about an operator."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedconv import torch_private
+from fusedconv.capture.purity import Obstacle
+from fusedconv.torch_private import Operator
+
+aten, Tag = torch.ops.aten, torch.Tag
+# Views that do not say that they are, or that repeat their input's strides in their arguments.
+_PLAIN_VIEWS = {
+    aten._unsafe_view.default: aten.view.default,
+    aten._reshape_alias.default: aten.view.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+
+
+class Facts(NamedTuple):
+    name: str
+    target: Operator  # What a plan calls in its place.
+    argument_names: tuple[str, ...]
+    written: tuple[str, ...]
+    is_composite: bool
+    is_random: bool
+    reshapes_in_place: bool
+    checks_values: bool  # It may fail on the device for some values of a float tensor.
+    reads_values: bool  # The host gets one, or the result's shape depends on one.
+
+
+@functools.cache
+def facts_of(operator: Operator) -> Facts:
+    schema, tags = torch_private.schema_of(operator), operator.tags
+    namespace, name = schema.name.split("::")
+    target = _PLAIN_VIEWS.get(operator, operator)
+    is_composite = torch_private.is_composite(operator)
+    if not is_composite and namespace not in ("aten", "fusedconv"):
+        raise Obstacle(f"calls the operator {schema.name}")
+    written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    if any(argument.is_out for argument in schema.arguments):  # It may resize that tensor.
+        raise Obstacle(f"gives {name} an `out` tensor")
+    if reshapes_in_place := Tag.inplace_view in tags:
+        name, written = name.removesuffix("_"), ()
+        target = getattr(getattr(aten, name, None), schema.overload_name or "default", None)
+        if target is None or not target.is_view:
+            raise Obstacle(f"uses {name}_")
+    return Facts(
+        name,
+        target,
+        tuple(argument.name for argument in schema.arguments),
+        written,
+        is_composite,
+        Tag.nondeterministic_seeded in tags,
+        reshapes_in_place,
+        name == "binary_cross_entropy",
+        Tag.data_dependent_output in tags or Tag.dynamic_output_shape in tags,
+    )
+
+
+def check(facts: Facts, args: Any, kwargs: Any) -> None:
+    """Raises if a replay of this call could differ from the plain model's, or hide a write."""
+    if facts.is_random or facts.reads_values or "batch_norm" in facts.name:
+        named = dict(zip(facts.argument_names, args, strict=False)) | kwargs
+        has_dropout = "dropout_p" in facts.argument_names
+        if facts.is_random and (named.get("dropout_p") or not has_dropout):
+            raise Obstacle("draws random numbers")
+        if facts.reads_values and not (facts.name == "index" and _are_integers(named["indices"])):
+            raise Obstacle("reads a tensor's value")
+        if named.get("running_mean") is not None and named.get("training"):
+            raise Obstacle("updates a batch norm's running statistics")
+
+
+def _are_integers(indices: list[Tensor | None]) -> bool:
+    return all(i is None or i.dtype not in (torch.bool, torch.uint8) for i in indices)
+
+
+def as_strided(x: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
+    """PyTorch's counts its offset from the start of the storage, which in a plan is the arena's."""
+    return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+
+def empty_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Any:
+    """Zeros like the result of a 2-D `aten.convolution`. None where that might raise."""
+    stride, padding, dilation, transposed = others[:4]
+    is_alike = all(
+        (t.dtype, t.device) == (x.dtype, x.device) for t in (weight, bias) if t is not None
+    )
+    if transposed or x.dim() != 4 or not (is_alike and x.is_floating_point() and x.numel()):
+        return None
+    try:
+        layout = torch_private.convolution_layout(x, weight, bias, *others)
+    except RuntimeError:
+        return None
+    size = [
+        (x.shape[i] + 2 * padding[j] - dilation[j] * (weight.shape[i] - 1) - 1) // stride[j] + 1
+        for i, j in ((2, 0), (3, -1))
+    ]
+    shape = x.shape[0], weight.shape[0], *size
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout).zero_()

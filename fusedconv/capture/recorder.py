@@ -1,0 +1,216 @@
+"""Runs one real call, and records it for as long as its Python is provably harmless."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fusedconv import torch_private
+from fusedconv.capture import functions, operators
+from fusedconv.capture.arguments import Arguments, flatten
+from fusedconv.capture.outputs import Step, Template
+from fusedconv.capture.purity import Obstacle
+from fusedconv.capture.reach import Reach
+from fusedconv.capture.tape import Compute, Tape
+from fusedconv.capture.watcher import Watcher, located
+from fusedconv.graph.graph import Graph
+from fusedconv.graph.values import Value
+
+
+class Recording(NamedTuple):
+    """With an `obstacle` the call is done and has a `result`. Otherwise the graph is yet to run."""
+
+    weights: list[Tensor]
+    obstacle: str | None = None
+    result: Any = None
+    graph: Graph | None = None
+    template: Template | None = None  # Takes the graph's inputs, and then its outputs.
+
+
+class _Current(threading.local):
+    recorder: "Recorder | None" = None
+
+
+current = _Current()
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.on_function(function, args, kwargs or {})
+
+
+class _DispatchMode(torch_private.DispatchMode):
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.on_operator(self, operator, args, kwargs or {})
+
+
+class Recorder:
+    """`names` has the modules' names by their `id`, and the empty one for the module called."""
+
+    def __init__(
+        self, reach: Reach, arguments: Arguments, names: Mapping[int, str], compute: Compute
+    ) -> None:
+        self._reach, self._arguments, self._names = reach, arguments, names
+        self._is_differentiated = torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in arguments.tensors
+        )
+        self._tape = Tape(arguments.tensors, reach.objects, self._is_differentiated, compute)
+        self._watcher = Watcher(reach, self._is_differentiated, self._detach)
+        self._casts = False
+        self._had_cast_cache = torch.is_autocast_cache_enabled()
+
+    def reach(self, owner: Any, *names: str) -> None:
+        """Guards an object, and attributes of any, that code which is not watched reads."""
+        try:
+            self._reach.add_names(names)
+            self._reach.add(owner)
+        except Obstacle as obstacle:
+            self._watcher.obstacle = obstacle
+
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if not self._watcher.obstacle:
+            try:
+                name = functions.name_of(function)
+                functions.check_arguments(name, args, kwargs, self._tape.value_of)
+            except Obstacle as obstacle:
+                self._give_up(obstacle)
+        if self._watcher.obstacle:
+            return function(*args, **kwargs)
+        is_cast = name in functions.CASTS
+        is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+        self._casts = is_autocast and not is_cast
+        result = function(*args, **kwargs)
+        try:
+            functions.check_result(name, result)
+            if is_cast and result is args[0]:
+                self._tape.keep_precision(result)
+        except Obstacle as obstacle:
+            self._give_up(obstacle)
+        return result
+
+    def on_operator(self, mode: _DispatchMode, operator: Any, args: Any, kwargs: Any) -> Any:
+        with torch_private.without_function_modes():
+            if not self._watcher.obstacle:
+                modules = self._watcher.modules
+                layer = self._names.get(id(modules[-1])) if modules else ""
+                try:
+                    if operators.facts_of(operator).is_composite:
+                        return torch_private.run_composite(operator, mode, args, kwargs)
+                    return self._tape.run(operator, args, kwargs, layer, self._casts)
+                except Obstacle as obstacle:
+                    self._give_up(obstacle)
+            return operator(*args, **kwargs)
+
+    def _give_up(self, obstacle: Obstacle) -> None:
+        """The rest of the call runs as usual, on true values."""
+        if not self._watcher.obstacle:
+            self._watcher.obstacle = located(obstacle, sys._getframe())
+            self._tape.fill_placeholders()
+
+    def _detach(self, obstacle: Obstacle | None = None) -> None:
+        self._watcher.stop()
+        if current.recorder is self:
+            current.recorder = None
+            torch_private.pop_modes()
+            torch.set_autocast_cache_enabled(self._had_cast_cache)
+            if self._was_collecting:
+                gc.enable()
+        if obstacle:
+            self._watcher.obstacle = self._watcher.obstacle or obstacle
+            self._tape.fill_placeholders()
+
+    def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recording:
+        modes = torch_private.modes()
+        # The collector would run other objects' finalizers in the middle of the call.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
+        # A cast from autocast's cache would have no node that makes it.
+        torch.set_autocast_cache_enabled(False)
+        current.recorder = self
+        torch_private.push_modes(_FunctionMode(self), _DispatchMode(self))
+        try:
+            result = self._watcher.run(function, args, kwargs)
+        except BaseException:
+            self._detach(Obstacle("raises an exception"))
+            raise
+        finally:
+            self._detach()
+            # An autocast that was open at an obstacle has put the recording's setting back.
+            torch.set_autocast_cache_enabled(self._had_cast_cache)
+        tape = self._tape
+        if not self._watcher.obstacle:
+            try:
+                self._check_no_effects(flatten(args, kwargs), modes)
+                given = {id(container) for container in self._arguments.containers}
+                template = Template(result, self._tensor_step, self._reach.objects, given)
+                self._check_outputs()
+                return Recording(tape.weights, graph=tape.graph, template=template)
+            except Obstacle as obstacle:
+                self._detach(obstacle)
+        return Recording(tape.weights, str(self._watcher.obstacle), result)
+
+    def _check_no_effects(self, after: Arguments, modes: Any) -> None:
+        before, reach = self._arguments, self._reach
+        if not reach.snapshot.comparison()():
+            raise Obstacle("changes an attribute, a global or a container")
+        identities = [[*map(id, each.tensors + each.containers)] for each in (before, after)]
+        if (before.kind, identities[0]) != (after.kind, identities[1]):
+            raise Obstacle("changes its arguments")
+        if modes != torch_private.modes():
+            raise Obstacle("changes one of PyTorch's modes")
+        if any(identity in reach.objects for identity in identities[0]):
+            raise Obstacle("is given an object that it also holds")
+        for attributes in filter(None, map(vars, before.tensors)):
+            if reach.follows_all or not reach.names.isdisjoint(attributes):
+                raise Obstacle("reads an attribute that was put on its input")
+
+    def _tensor_step(self, tensor: Tensor) -> Step:
+        tape, graph = self._tape, self._tape.graph
+        value = tape.value_of(tensor)
+        if vars(tensor) and value not in graph.inputs:
+            raise Obstacle("returns a tensor with attributes")
+        if value.root in graph.weights:
+            whole, weight = value.root, tape.weights[graph.weights.index(value.root)]
+            source: Step = lambda _: weight  # noqa: E731
+        else:
+            whole = tape.latest.get(value.root, value.root)
+            if whole not in graph.inputs + graph.outputs:
+                graph.outputs.append(whole)
+            index = (graph.inputs + graph.outputs).index(whole)
+            source = lambda made: made[0][index]  # noqa: E731
+        if value is whole:
+            return source
+        return _view_step(source, whole, value, tensor.requires_grad)
+
+    def _check_outputs(self) -> None:
+        """A plan may compute on a copy of an output, which autograd would then not connect."""
+        graph = self._tape.graph
+        pending = set(graph.outputs) if self._is_differentiated else set()
+        returned: set[Value] = set()
+        for node in graph.nodes if pending else ():
+            if not node.is_view and any(value.root in returned for value in node.inputs):
+                raise Obstacle("returns a tensor with a gradient, and also computes on with it")
+            returned.update(value.root for value in pending.intersection(node.results))
+
+
+def _view_step(source: Step, whole: Value, view: Value, has_gradient: bool) -> Step:
+    if view.spec.dtype != whole.spec.dtype:
+        raise Obstacle("returns a view of another dtype")
+    geometry = view.spec.shape, view.spec.strides, view.offset
+
+    def build(made: list[Any]) -> Tensor:
+        base = source(made)
+        return operators.as_strided(base if has_gradient else base.detach(), *geometry)
+
+    return build

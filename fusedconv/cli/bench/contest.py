@@ -1,0 +1,133 @@
+"""One network, frozen, beside eager PyTorch and torch.compile."""
+
+import copy
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from fusedconv import explain, freeze
+from fusedconv.cli.bench import harness, zoo
+from fusedconv.cli.bench.harness import FAILURE, OURS, Row, Warm
+from fusedconv.cli.bench.processes import Turn
+
+# Their first call caches anchors, so torch.compile would compile twice if it came before eager.
+# They also take longest to tune, which keeps the GPU busy while the other networks compile.
+_COMPILED_LAST = {"YOLOv8s"}
+
+
+def _floating(outputs: Any) -> list[Tensor]:
+    return [y for y in tree_leaves(outputs) if isinstance(y, Tensor) and y.is_floating_point()]
+
+
+def error_of(outputs: Any, expected: Any) -> float:
+    """Each output counts alike, or a detector's boxes in pixels would hide all the others."""
+    pairs = zip(_floating(outputs), _floating(expected), strict=True)
+    squares = [harness.relative_error(harness.ends(y), exact) ** 2 for y, exact in pairs]
+    return math.sqrt(statistics.fmean(squares))
+
+
+def _exact(model: nn.Module, x: Tensor) -> Any:
+    # PyTorch's own 3-D convolution would unfold its input into tens of gigabytes.
+    with torch.backends.cudnn.flags(enabled=x.dim() == 5, benchmark=False):
+        return copy.deepcopy(model).double()(harness.ends(x).double().contiguous())
+
+
+def _compiled_out_of_turn(model: nn.Module, turn: Turn) -> Any:
+    """Inductor's kernels are tuned as they first run, so the turn begins once it has returned."""
+    from torch._inductor.compile_fx import compile_fx
+
+    def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        turn.give_up()
+        function = compile_fx(graph, inputs)
+        turn.take()
+        return function
+
+    return harness.compiled(model, inductor)
+
+
+def _contestants(
+    model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool, turn: Turn
+) -> dict[str, Warm]:
+    """Returns with the turn taken."""
+    import torch._inductor.config
+
+    def cast(source: nn.Module) -> nn.Module:
+        return copy.deepcopy(source).half().to(memory_format=zoo.layout_of(x))  # type: ignore[call-overload]
+
+    def compile_from(source: nn.Module) -> Warm:
+        turn.give_up()
+        with torch._inductor.config.patch(freezing=True):
+            return harness.warm_up(lambda: _compiled_out_of_turn(cast(source), turn), x)
+
+    warm = {}
+    if with_compile and not compile_last:
+        warm["compile"] = compile_from(model)
+    turn.take()
+    warm["eager"] = harness.warm_up(lambda: cast(model), x)
+    warm[OURS] = harness.warm_up(lambda: freeze(model, torch.float16), x)
+    if with_compile and compile_last:
+        warm["compile"] = compile_from(warm["eager"].model)
+    turn.take()
+    return {name: warm[name] for name in (OURS, "compile", "eager") if name in warm}
+
+
+def verdict(errors: Mapping[str, float]) -> Row:
+    """Empty if all is well. A wrong peer would make any error of ours look small."""
+    limits = dict.fromkeys(errors, 10 * harness.tolerance_of(torch.float16))
+    limits[OURS] = 1.5 * errors["eager"]
+    breaches = [
+        f"{name}'s error of {error:.1e} is over {limits[name]:.1e}"
+        for name, error in errors.items()
+        if not error <= limits[name]
+    ]
+    return {FAILURE: "; ".join(breaches)} if breaches else {}
+
+
+def _columns(title: str, values: Mapping[str, float]) -> Row:
+    return {f"{'ours' if name == OURS else name} {title}": value for name, value in values.items()}
+
+
+@torch.no_grad()
+def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool, turn: Turn) -> Row:
+    warm = _contestants(model, x, with_compile, compile_last, turn)
+    calls: dict[str, Callable[[], Any]] = {name: each.call for name, each in warm.items()}
+    expected = _exact(model, x)
+    errors = {name: error_of(call(), expected) for name, call in calls.items()}
+    report: Any = explain(warm[OURS].model)
+    plans, reasons = len(report.plans), {k: str(v) for k, v in report.in_python.items()}
+    torch.cuda.empty_cache()  # A graph cannot use what the reference left in the allocator.
+    python = harness.wall_times(calls, 5, wait=True)
+    replay = harness.replay_times(calls)
+    return {
+        **({"lead": replay["compile"] / python[OURS]} if with_compile else {}),
+        "ours / own replay": python[OURS] / replay[OURS],
+        "eager / ours": python["eager"] / python[OURS],
+        **_columns("Python", python),
+        **_columns("replay", replay),
+        **_columns("error", errors),
+        **_columns("MiB", {name: each.peak_mib for name, each in warm.items()}),
+        "first call, s": warm[OURS].seconds,
+        "plans": plans,
+        "in Python": len(reasons),
+        "reasons": reasons,
+        **verdict(errors),
+    }
+
+
+def on_the_gpu(name: str, batch: int, with_compile: bool, lock: str) -> Row:
+    """Runs in a process of its own, whose end frees the GPU's memory and then the turn."""
+    torch.manual_seed(0)
+    model, x = zoo.build(name, batch)
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.set_stream(torch.cuda.Stream())  # Graphs cannot be captured on the default one.
+    # cuBLAS keeps workspaces, which would count against whoever used it first.
+    square = torch.ones(64, 64, device="cuda", dtype=torch.float16)
+    F.linear(square @ square, square, square[0])
+    x = x.to("cuda", torch.float16)
+    return measure(model.cuda(), x, with_compile, name in _COMPILED_LAST, Turn(lock))

@@ -1,0 +1,1 @@
+"""A model's computation as plain data: values, the operations on them, and the graph of both."""

@@ -1,0 +1,82 @@
+"""Families of PyTorch's operators, and their variants."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fusedconv.activations import Activation, parse_activation
+from fusedconv.graph.ops import Call
+from fusedconv.torch_private import Operator, schema_of
+
+_SELU = (1.6732632423543772, 1.0507009873554805, 1)
+# Each operator's default settings, and our name for each setting that our kernels have.
+_ACTIVATIONS: dict[str, tuple[tuple[Any, ...], dict[tuple[Any, ...], str]]] = {
+    **{name: ((), {(): name}) for name in ("relu", "silu", "tanh", "sigmoid", "hardswish")},
+    "leaky_relu": ((0.01,), {}),
+    "hardtanh": ((-1, 1), {(0, 6): "relu6"}),
+    "elu": ((1, 1, 1), {(1, 1, 1): "elu", _SELU: "selu"}),
+    "softplus": ((1, 20), {(1, 20): "softplus"}),
+    "gelu": ((), {(): "gelu"}),
+}
+UPSAMPLINGS = frozenset(
+    {"upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d", "upsample_bicubic2d"}
+)
+MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+# Their `out` variants take any strides, and keep them.
+_WRITE_ANYWHERE = {"cat", "mean", "upsample_nearest2d", "upsample_bilinear2d", *MATRIX_PRODUCTS}
+
+
+def is_pointwise(op: Call) -> bool:
+    return _is_pointwise(op.target)
+
+
+@functools.cache
+def _is_pointwise(target: Any) -> bool:
+    if not isinstance(target, Operator) or target.namespace != "aten":
+        return False
+    name = target.overloadpacket.__name__
+    is_tagged = torch.Tag.pointwise in target.tags and name != "clone"
+    return is_tagged or name in _ACTIVATIONS or name in ("hardsigmoid", "mish", "_prelu_kernel")
+
+
+def activation_of(op: Any) -> Activation | None:
+    if type(op) is not Call or op.name not in _ACTIVATIONS or not is_pointwise(op):
+        return None
+    defaults, names = _ACTIVATIONS[op.name]
+    settings = (*op.args[1:], *defaults[len(op.args) - 1 :])
+    if op.kwargs.get("approximate", "none") != "none":
+        return None
+    if op.name == "leaky_relu":
+        return parse_activation(op.name, settings[0], 1.0, None)
+    return parse_activation(names[settings], None, 1.0, None) if settings in names else None
+
+
+def _signature(operator: Operator) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in schema_of(operator).arguments if not a.is_out]
+
+
+def _variants(name: str, like: Operator) -> list[Operator]:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return [each for each in overloads if _signature(each) == _signature(like)]
+
+
+@functools.cache
+def out_of_place(target: Operator) -> Operator | None:
+    """For a pointwise operator that works in place."""
+    variants = _variants(target.overloadpacket.__name__.removesuffix("_"), target)
+    return next((v for v in variants if not schema_of(v).is_mutable and _is_pointwise(v)), None)
+
+
+@functools.cache
+def with_out(target: Any) -> Operator | None:
+    """The variant that writes its one result to `out`, unless it would only copy it there."""
+    name = target.overloadpacket.__name__ if isinstance(target, Operator) else None
+    if name is None or not (_is_pointwise(target) or name in _WRITE_ANYWHERE):
+        return None
+    for variant in _variants(name, target):
+        outs = [argument.name for argument in schema_of(variant).arguments if argument.is_out]
+        if outs == ["out"] and torch.Tag.generated not in variant.tags:
+            return variant
+    return None

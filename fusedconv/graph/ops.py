@@ -1,0 +1,149 @@
+"""What a node can do. Each class says what the node's inputs are, of which some may be None."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusedconv.activations import IDENTITY, Activation
+
+Pair = tuple[int, int]
+
+
+class Window(NamedTuple):
+    """A max pool without dilation."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    ceil_mode: bool
+
+    def output_size(self, height: int, width: int) -> Pair:
+        return self._count(0, height), self._count(1, width)
+
+    def _count(self, axis: int, size: int) -> int:
+        kernel, stride, padding = self.kernel[axis], self.stride[axis], self.padding[axis]
+        count = (size + 2 * padding - kernel + (stride - 1 if self.ceil_mode else 0)) // stride + 1
+        # The last window may not start in the padding.
+        return count - 1 if (count - 1) * stride >= size + padding else count
+
+
+STEM_POOL = Window((3, 3), (2, 2), (1, 1), False)
+
+
+class Operand(NamedTuple):
+    """Stands for the node's input with this index, among the arguments of a `Call`."""
+
+    position: int
+
+
+class Call(NamedTuple):
+    """Any operator of PyTorch's dispatcher, as it was recorded."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    strides: tuple[tuple[int, ...], ...]  # Those that the inputs had in the plain model.
+    name: str  # Such as "add_", without the overload.
+    is_view: bool = False  # The results share the memory of the first input.
+    written: tuple[int, ...] = ()  # The inputs that it writes to.
+
+    def bind(self, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `operands` in the places of the inputs."""
+
+        def fill(argument: Any) -> Any:
+            if type(argument) is Operand:
+                return operands[argument.position]
+            return [fill(item) for item in argument] if type(argument) is list else argument
+
+        return [fill(a) for a in self.args], {key: fill(a) for key, a in self.kwargs.items()}
+
+    def __str__(self) -> str:
+        return str(self.target) if hasattr(self.target, "overloadpacket") else self.name
+
+
+class Copy(NamedTuple):
+    """(x,) in the dtype and strides of the result."""
+
+    def __str__(self) -> str:
+        return "copy"
+
+
+class Conv(NamedTuple):
+    """(x, weight, bias, scale, residual, mask), as for `conv_bias_act`."""
+
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+    layer: str | None  # The module that it came from.
+    activation: Activation = IDENTITY
+    absorbed: tuple[str, ...] = ()  # In words, such as "batch norm".
+    channels_last: bool = False
+
+    def __str__(self) -> str:
+        return " + ".join(("conv", *self.absorbed))
+
+
+class Norm(NamedTuple):
+    """(x, mean, gamma, variance, beta): a batch norm with fixed statistics. `fuse` removes it."""
+
+    eps: float
+
+    def __str__(self) -> str:
+        return "batch norm"
+
+
+class Epilogue(NamedTuple):
+    """(x, bias, scale, residual): what `Conv` does after its sum, as a pass of its own."""
+
+    activation: Activation
+    absorbed: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return " + ".join(self.absorbed)
+
+
+class MaxPool(NamedTuple):
+    """(x,)"""
+
+    window: Window
+
+    def __str__(self) -> str:
+        return "max pool"
+
+
+class Fold(NamedTuple):
+    """(source, mean, gamma, variance, beta) for each `eps`, with channels along dimension 0.
+
+    The result is the sum of their (source - mean) * gamma / sqrt(variance + eps) + beta.
+    """
+
+    eps: tuple[float, ...] = (0.0,)
+    fill: float = 0.0  # Stands in for an absent source.
+
+    def __str__(self) -> str:
+        return "fold"
+
+
+FOLD_TERM = 5  # Inputs of a `Fold` for each term.
+
+
+class Joined(NamedTuple):
+    """A convolution in one kernel with its shortcut, the 1x1 convolution after it, or a max pool.
+
+    The inputs are (x, weight, bias, the residual or the shortcut's input, the shortcut's weight,
+    the follower's weight, its bias). With a follower there are two results.
+    """
+
+    main: Conv
+    shortcut: Conv | None
+    follower: Conv | None
+    window: Window | None
+    size: Pair  # Of the convolution's result, before any pooling.
+    choice: Any = None  # The backend's way to run it.
+
+    def __str__(self) -> str:
+        parts = self.shortcut, self.main, self.follower, self.window and "max pool"
+        return ", ".join(str(part) for part in parts if part)
+
+
+Op = Call | Copy | Conv | Norm | Epilogue | MaxPool | Fold | Joined

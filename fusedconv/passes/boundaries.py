@@ -1,0 +1,55 @@
+"""Moves what reads the caller's tensors to the front, and what makes the outputs to the end.
+
+Those tensors lie elsewhere on each call. The nodes between use fixed addresses, so can be replayed.
+Each output gets memory of its own, with the strides that the plain model gives it.
+"""
+
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.layout import dense_like, same_order
+from fusedconv.graph.ops import Copy
+from fusedconv.graph.values import TensorSpec, Value
+
+
+def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
+    inputs, front, rest = set(graph.inputs), [], []
+    ready: set[Value | None] = {None, *inputs, *graph.weights, *(n.result for n in graph.folds)}
+    copies: dict[Value, Value] = {}
+    for node in graph.nodes:
+        given = [value for value in node.inputs if value and value.root in inputs]
+        if ready.issuperset(node.inputs) and (given or node.is_view):
+            front.append(node)
+            if node.is_view:
+                ready.update(node.results)
+            continue
+        for value in given:
+            if value not in copies:
+                copies[value] = value.like(strides=dense_like(*value.spec[:2]))
+                front.append(Node(Copy(), (value,), (copies[value],)))
+        if given:
+            node.inputs = tuple(copies.get(value, value) for value in node.inputs)
+        rest.append(node)
+    return front, rest
+
+
+def separate_boundaries(graph: Graph, promised: list[TensorSpec], replays: bool) -> Graph:
+    front, rest = _split_front(graph) if replays else (graph.nodes, [])
+    nodes, end = front + rest, len(front) + len(rest)
+    direct = {
+        value: position
+        for position, (value, spec) in enumerate(zip(graph.outputs, promised, strict=True))
+        if value.base is None and same_order(spec.shape, spec.strides, value.spec.strides)
+    }
+    # The last nodes write straight into the outputs. Nothing that is replayed may read those.
+    written: set[Value] = set()
+    while end and (results := set(filter(None, nodes[end - 1].results))) <= direct.keys():
+        written |= results
+        end -= 1
+    for position, spec in enumerate(promised):
+        value = graph.outputs[position]
+        if value in written and direct[value] == position:
+            value.spec = spec
+        else:
+            graph.outputs[position] = Value(spec)
+            nodes.append(Node(Copy(), (value,), (graph.outputs[position],)))
+    graph.nodes, graph.replayed = nodes, slice(min(len(front), end), end)
+    return graph

@@ -1,0 +1,71 @@
+"""Moves a norm, and the activation after it, from a concatenation of convolutions into each one."""
+
+from typing import Any
+
+import torch
+
+from fusedconv.graph import operators
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.ops import Call, Conv, Norm, Operand
+from fusedconv.graph.values import Value
+
+
+def _slice(vector: Value, start: int, count: int) -> Node:
+    shape, strides = vector.spec[:2]
+    dim = shape.index(vector.spec.count)
+    args = Operand(0), dim, start, start + count
+    op = Call(torch.ops.aten.slice.Tensor, args, {}, (strides,), "slice", is_view=True)
+    spec = vector.spec._replace(shape=(*shape[:dim], count, *shape[dim + 1 :]))
+    return Node(op, (vector,), (Value(spec, vector.root, vector.offset + start * strides[dim]),))
+
+
+def _distributed(cat: Node, norm: Node, activation: Node | None) -> list[Node]:
+    nodes, parts, start = [], [], 0
+    for part in cat.inputs:
+        count = part.spec.shape[1]
+        slices = [vector and _slice(vector, start, count) for vector in norm.inputs[1:]]
+        vectors = [node and node.result for node in slices]
+        nodes += [
+            *filter(None, slices),
+            Node(norm.op, (part, *vectors), (part.like(),), norm.layers),
+        ]
+        if activation:
+            op = activation.op._replace(strides=(part.spec.strides,))  # type: ignore[call-arg]
+            nodes.append(Node(op, nodes[-1].results, (part.like(),), activation.layers))
+        parts.append(nodes[-1].result)
+        start += count
+    return [*nodes, Node(cat.op, tuple(parts), (activation or norm).results, cat.layers)]
+
+
+def distribute_norms(graph: Graph) -> Graph:
+    users, producers, pinned = graph.users(), graph.producers(), graph.pinned()
+
+    def sole_user(value: Value) -> Any:
+        user = users[value][0] if len(users[value]) == 1 else None
+        return (
+            user
+            if user and user.results and user.result and user.result.spec == value.spec
+            else None
+        )
+
+    def joins_convolutions(node: Node) -> bool:
+        op = node.op
+        if type(op) is not Call or op.name != "cat" or op.args[1:] not in ((1,), (-3,)):
+            return False
+        return all(
+            value in producers
+            and type(producers[value].op) is Conv
+            and len(users[value]) == 1
+            and value.spec.dtype == node.result.spec.dtype
+            for value in node.inputs
+        )
+
+    replaced: dict[Node, list[Node]] = {}
+    for cat in filter(joins_convolutions, graph.nodes):
+        norm = sole_user(cat.result)
+        if norm and type(norm.op) is Norm and norm.result not in pinned:
+            after = sole_user(norm.result)
+            activation = after if after and operators.activation_of(after.op) else None
+            replaced |= {cat: _distributed(cat, norm, activation), norm: [], activation or norm: []}
+    graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
+    return graph

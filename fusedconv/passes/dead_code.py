@@ -1,0 +1,21 @@
+"""Drops the nodes and results that no output depends on."""
+
+from fusedconv.graph.graph import Graph
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    needed = set(graph.outputs)
+    roots = {value.root for value in needed}
+    kept = []
+    for node in reversed(graph.nodes):
+        if needed.isdisjoint(node.results) and roots.isdisjoint(node.written):
+            continue
+        if len(node.results) > 1:
+            node.results = tuple([value if value in needed else None for value in node.results])
+        for value in node.inputs:
+            if value is not None:
+                needed.add(value)
+                roots.add(value.base or value)
+        kept.append(node)
+    graph.nodes = kept[::-1]
+    return graph

@@ -1,0 +1,91 @@
+"""Keeps feature maps in the half dtype where autocast widens them only to narrow them again.
+
+Upsampling and layer norm, for instance, then read and write half, as in `model.half()`. Their
+arithmetic stays float32. What the model itself casts, and what only leads to an output, stays wide.
+"""
+
+import torch
+
+from fusedconv.graph import operators
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.ops import Call, Copy, MaxPool, Norm
+from fusedconv.graph.values import Value
+
+_HALVES = (torch.float16, torch.bfloat16)
+_NORMS = ("native_layer_norm", "native_group_norm")
+_KEEP_MAGNITUDES = operators.UPSAMPLINGS | {
+    *("add", "sub", "mul", "div", "cat", "mean", "avg_pool2d", "_adaptive_avg_pool2d"),
+    *("constant_pad_nd", "pixel_shuffle", "upsample_nearest3d", "upsample_trilinear3d", *_NORMS),
+}
+
+
+def _may_narrow(node: Node) -> bool:
+    op, result = node.op, node.results[0] if node.results else None
+    if node.is_view:
+        dtype = node.inputs[0].spec.dtype
+        return all(value is None or value.spec.dtype == dtype for value in node.results)
+    if not (node.may_narrow and result and result.spec.dtype == torch.float32):
+        return False
+    if type(op) is Call:
+        # A quotient of two maps may need float32's range.
+        is_safe = op.name != "div" or len(node.inputs) == 1
+        is_known = op.name in _KEEP_MAGNITUDES or operators.activation_of(op) is not None
+        return is_known and is_safe and not any(node.results[1:]) and "dtype" not in op.kwargs
+    return type(op) in (Copy, Norm, MaxPool)
+
+
+def _headed_for_half(graph: Graph) -> set[Value]:
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if type(node.op) is Norm or (type(node.op) is Copy and node.result.spec.dtype in _HALVES):
+            found.update(node.results, node.inputs[:1])
+        elif not found.isdisjoint(node.results) and _may_narrow(node):
+            found.update(node.inputs)
+    return found
+
+
+def narrow(graph: Graph) -> Graph:
+    wanted, pinned, weights = _headed_for_half(graph), graph.pinned(), set(graph.weights)
+    halves: dict[Value, Value] = {}  # For a float32 value, its twin.
+    nodes: list[Node] = []
+
+    def cast(value: Value, dtype: torch.dtype) -> Value:
+        nodes.append(Node(Copy(), (value,), (value.like(dtype=dtype),)))
+        return nodes[-1].result
+
+    for node in graph.nodes:
+        op = node.op
+        maps = [v for v in node.inputs if v and v.root not in weights]
+        if type(op) is Copy and node.inputs[0] in halves:
+            node.inputs = (halves[node.inputs[0]],)
+        sources = [halves.get(value, value) for value in maps]
+        if (
+            not sources
+            or (dtype := sources[0].spec.dtype) not in _HALVES
+            or wanted.isdisjoint(node.results)
+            or any(value.spec.dtype != dtype for value in sources)
+            or any(value and value.root in pinned for value in (*maps, *node.results))
+            or not _may_narrow(node)
+        ):
+            nodes.append(node)
+        elif type(op) is Copy:
+            halves[node.result] = sources[0]
+            nodes.append(node)
+        elif node.is_view:
+            if maps[0] in halves:
+                twins = [
+                    v and Value(v.spec._replace(dtype=dtype), sources[0].root, v.offset)
+                    for v in node.results
+                ]
+                halves |= {v: twin for v, twin in zip(node.results, twins, strict=True) if v}
+                nodes.append(Node(op, (sources[0],), tuple(twins), node.layers))
+            nodes.append(node)
+        else:
+            inputs = [halves.get(value, value) for value in node.inputs]
+            if type(op) is Call and not operators.is_pointwise(op):
+                inputs = [v if v.spec.dtype == dtype else cast(v, dtype) for v in inputs]
+            halves[node.result] = twin = node.result.like(dtype=dtype)
+            nodes.append(Node(op, tuple(inputs), (twin, *node.results[1:]), node.layers))
+            nodes.append(Node(Copy(), (twin,), (node.result,), node.layers))
+    graph.nodes = nodes
+    return graph

@@ -1,0 +1,150 @@
+"""Replaces the recorded operators that the later passes understand with our own kinds of node."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fusedconv.activations import IDENTITY, Activation
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.ops import Call, Conv, Copy, MaxPool, Norm, Pair, Window
+from fusedconv.graph.values import Value
+
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
+
+
+def _pair(values: list[int]) -> Pair:
+    return values[0], values[-1]
+
+
+def _is_feature_map(value: Value) -> bool:
+    return len(value.spec.shape) > 1 and value.spec.dtype.is_floating_point and value.spec.count > 0
+
+
+class _Recogniser:
+    def __init__(self, graph: Graph) -> None:
+        self._producers, self._pinned = graph.producers(), graph.pinned()
+        self._weights = set(graph.weights)
+
+    def _source(self, value: Value) -> Value:
+        """Looks through casts and views, which keep the order of one value for each channel."""
+        while (node := self._producers.get(value)) and value.root not in self._pinned:
+            is_same = node.is_view or type(node.op) is Copy
+            is_whole = node.inputs and node.inputs[0].spec.count == value.spec.count
+            if not (is_same and is_whole and node.inputs[0].spec.dtype.is_floating_point):
+                break
+            if not value.spec.dtype.is_floating_point or 0 in value.spec.strides:
+                break
+            value = node.inputs[0]
+        return value
+
+    def _vector(self, value: Any, x: Value) -> Value | None:
+        """The weight behind `value`, if it has one number for each channel of `x`."""
+        if type(value) is not Value or (weight := self._source(value)) not in self._weights:
+            return None
+        spec, channels = weight.spec, x.spec.shape[1]
+        is_vector = spec.count == channels == max(spec.shape, default=0)
+        return weight if is_vector and spec.device == x.spec.device else None
+
+    def _operands(self, value: Any, name: str) -> Iterator[list[Any]]:
+        """The arguments of the call that makes `value`, in each order that means the same."""
+        node = self._producers.get(self._source(value)) if type(value) is Value else None
+        op = node and node.op
+        if node and type(op) is Call and op.name == name and node.result not in self._pinned:
+            args, keywords = op.bind(node.inputs)
+            if len(args) == (1 if name == "rsqrt" else 2) and keywords.get("alpha", 1) == 1:
+                yield args
+                if name in ("add", "mul"):
+                    yield args[::-1]
+
+    def _spelled_out_norm(self, node: Node) -> tuple[float, list[Any]] | None:
+        """x * s + (beta - mean * s), where s = gamma * rsqrt(variance + eps)."""
+        matches = (
+            (x, scale, shift, eps, [mean, gamma, variance, beta])
+            for scaled, shift in self._operands(node.result, "add")
+            for beta, product in self._operands(shift, "sub")
+            for x, scale in self._operands(scaled, "mul")
+            if scaled in self._producers and self._source(scaled) is scaled
+            for mean, factor in self._operands(product, "mul")
+            if type(scale) is type(factor) is Value and self._source(factor) is self._source(scale)
+            for gamma, inverse in self._operands(scale, "mul")
+            for (widened,) in self._operands(inverse, "rsqrt")
+            for variance, eps in self._operands(widened, "add")
+        )
+        for x, scale, shift, eps, vectors in matches:
+            if type(eps) in (int, float) and _scales_channels(scale, x, node):
+                # Vectors of other shapes would have broadcast to more than one value a channel.
+                weights = [self._vector(vector, x) for vector in vectors]
+                if all(weights) and _scales_channels(shift, x, node) and x.root not in self._pinned:
+                    return eps, [x, *weights]
+        return None
+
+    def _norm(self, node: Node, op: Call) -> tuple[float, list[Any]] | None:
+        if op.name == "add":
+            return self._spelled_out_norm(node)
+        if op.name == "mul":
+            for x, scale in self._operands(node.result, "mul"):
+                if _scales_channels(scale, x, node) and (gamma := self._vector(scale, x)):
+                    return 0.0, [x, None, gamma, None, None]
+            return None
+        x, gamma, beta, mean, variance, is_training, _, eps = op.bind(node.inputs)[0]
+        vectors = mean, gamma, variance, beta
+        if is_training or any(node.results[1:]) or not _is_feature_map(x):
+            return None
+        weights = [self._vector(vector, x) for vector in vectors]
+        return (eps, [x, *weights]) if weights.count(None) == vectors.count(None) else None
+
+    def replace(self, node: Node, op: Call) -> Iterator[Node]:
+        """Changes `node`, and yields any that must come before it."""
+        name, x, y = op.name, node.inputs[0], node.result
+        layer = node.layers[0] if node.layers else None
+        if name in ("_to_copy", "clone"):
+            if x.spec.device == y.spec.device and not op.kwargs.get("pin_memory"):
+                node.op = Copy()
+        elif not _is_feature_map(y):
+            return
+        elif name in ("add", "mul", *_BATCH_NORMS):
+            if norm := self._norm(node, op):
+                eps, (x, *vectors) = norm
+                if x.spec.dtype != y.spec.dtype:
+                    wide = Value(y.spec)
+                    yield Node(Copy(), (x,), (wide,), node.layers, node.may_narrow)
+                    x = wide
+                node.op, node.inputs, node.results = Norm(eps), (x, *vectors), (y,)
+        elif len(y.spec.shape) != 4:
+            return
+        elif name == "convolution":
+            x, weight, bias, *pairs, is_transposed, _, groups = op.bind(node.inputs)[0]
+            if not is_transposed and x.spec.count:
+                stride, padding, dilation = map(_pair, pairs)
+                node.op = Conv(stride, padding, dilation, groups, layer, IDENTITY)
+                node.inputs = x, weight, bias, None, None, None
+        elif name == "conv_bias_act":
+            args = op.bind(node.inputs)[0]
+            stride, padding, dilation = map(_pair, args[6:9])
+            node.op = Conv(stride, padding, dilation, args[9], layer, Activation(*args[10:]))
+            node.inputs = tuple(args[:6])
+        elif name == "max_pool2d_with_indices" and node.results[1] is None:
+            kernel, stride, padding, dilation, ceil = (*op.args, *_POOL[len(op.args) :])[1:]
+            if _pair(dilation) == (1, 1) and max(kernel) < 2**15:
+                window = Window(_pair(kernel), _pair(stride or kernel), _pair(padding), ceil)
+                node.op, node.results = MaxPool(window), (y,)
+
+
+_POOL = (None, None, [], [0], [1], False)  # The defaults of max_pool2d_with_indices.
+
+
+def _scales_channels(vector: Any, x: Any, node: Node) -> bool:
+    if type(vector) is not Value or type(x) is not Value or not _is_feature_map(x):
+        return False
+    shape = x.spec.shape
+    padded = (1,) * (len(shape) - len(vector.spec.shape)) + vector.spec.shape
+    return padded == (1, shape[1], *[1] * (len(shape) - 2)) and shape == node.result.spec.shape
+
+
+def recognise(graph: Graph) -> Graph:
+    recogniser, nodes = _Recogniser(graph), []
+    for node in graph.nodes:
+        if type(node.op) is Call and node.inputs and node.results and node.result:
+            nodes += recogniser.replace(node, node.op)
+        nodes.append(node)
+    graph.nodes = nodes
+    return graph

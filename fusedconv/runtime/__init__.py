@@ -1,0 +1,1 @@
+"""Runs frozen models: their entry points, plans, memory and replay."""

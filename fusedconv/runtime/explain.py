@@ -1,0 +1,189 @@
+"""explain: what a model's last call ran, what stayed in Python, and why."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from fusedconv.backends.nodes import Kernel
+from fusedconv.graph.graph import Node
+from fusedconv.graph.ops import Call, Conv, Joined
+from fusedconv.rewrite.prediction import predict
+from fusedconv.runtime import methods
+from fusedconv.runtime.freeze import check_model
+from fusedconv.runtime.planner import Plan
+
+_ALONE = "nothing that can be fused has its output to itself"
+
+
+class Layer(NamedTuple):
+    name: str
+    pattern: str | None  # None if it was left alone.
+    reason: str | None
+    kernel: str | None
+    microseconds: float | None
+
+
+class Launch(NamedTuple):
+    operation: str
+    layers: tuple[str, ...]
+    kernel: str
+    microseconds: float | None  # If it was tuned.
+
+
+@dataclass(frozen=True, repr=False)
+class PlanReport:
+    """`method` is the one that the plan stands for, such as "decoder.forward"."""
+
+    method: str
+    launches: tuple[Launch, ...]
+    arena_bytes: int
+    why_uncaptured: str | None
+    graph: str
+
+    @property
+    def summary(self) -> str:
+        why = self.why_uncaptured
+        how = f"no CUDA graph, as {why}" if why else "a CUDA graph from its third call"
+        size = f"{len(self.launches)} steps, {self.arena_bytes / 2**20:.1f} MiB of feature maps"
+        return f"{self.method} ran as a plan: {size}; {how}"
+
+    def __repr__(self) -> str:
+        rows = [(o, ", ".join(names), k, _time(t)) for o, names, k, t in self.launches]
+        return "\n".join([self.summary, *_table([("step", "layers", "kernel", "time"), *rows])])
+
+
+def _time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:.1f} us"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`total` convolutions, `fused` of them, and for each of the `skipped` ones the reason."""
+
+    layers: tuple[Layer, ...]
+    plans: tuple[PlanReport, ...] = ()
+    in_python: dict[str, str] = field(default_factory=dict)  # The reason for each such module.
+
+    @property
+    def total(self) -> int:
+        return len(self.layers)
+
+    @property
+    def fused(self) -> int:
+        return self.total - len(self.skipped)
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return {layer.name: layer.reason for layer in self.layers if layer.reason is not None}
+
+    def __repr__(self) -> str:
+        rows = [
+            (name or "(the model)", pattern or f"not fused: {why}", kernel or "", _time(time))
+            for name, pattern, why, kernel, time in self.layers
+        ]
+        return "\n".join(
+            [
+                *_table([("layer", "pattern", "kernel", "time"), *rows]),
+                *(plan.summary for plan in self.plans),
+                *(
+                    f"{name or 'the model'} ran in Python: {why}"
+                    for name, why in self.in_python.items()
+                ),
+                f"{self.fused} of {self.total} convolutions fused",
+            ]
+        )
+
+
+def _join(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _is_within(name: str, parent: str) -> bool:
+    return not parent or f"{name}.".startswith(f"{parent}.")
+
+
+def _last_events(names: dict[nn.Module, str]) -> list[tuple[str, str, Plan | str]]:
+    """Those of the last call of the model, or of each part that has been called by itself since."""
+    found = ((methods.attributes_of(module), name) for module, name in names.items())
+    calls = [(each.last_call, name) for each, name in found if each is not None and each.last_call]
+    taken: list[str] = []
+    events = []
+    for call, name in sorted(calls, key=lambda each: -each[0].time):
+        if not any(_is_within(name, other) or _is_within(other, name) for other in taken):
+            taken.append(name)
+            events += [(names[m], method, how) for m, method, how in call.events if m in names]
+    return events
+
+
+def _convolutions(node: Node, kernel: Kernel, prefix: str) -> Iterator[Layer]:
+    op = node.op
+
+    def row(conv: Conv, kernel: str, microseconds: float | None) -> Layer:
+        pattern, reason = (str(conv), None) if conv.absorbed else (None, _ALONE)
+        name = "?" if conv.layer is None else _join(prefix, conv.layer)
+        return Layer(name, pattern, reason, kernel, microseconds)
+
+    if type(op) is Conv:
+        yield row(op, kernel.name, kernel.microseconds)
+    elif type(op) is Joined:
+        yield row(op.main, kernel.name, kernel.microseconds)
+        if op.shortcut:
+            yield row(op.shortcut, "inside the layer that adds it", None)
+        if op.follower:
+            yield row(op.follower, "inside the layer before it", None)
+    elif type(op) is Call and op.name == "convolution" and node.layers:
+        reason = "only 2-D convolutions that are not transposed are fused"
+        yield Layer(_join(prefix, node.layers[0]), None, reason, kernel.name, None)
+
+
+def _report_plan(prefix: str, method: str, plan: Plan) -> PlanReport:
+    graph, why_uncaptured = plan.executable.graph, plan.executable.why_uncaptured
+    launches = tuple(
+        Launch(str(node.op), tuple(_join(prefix, n) for n in node.layers), *kernel[1:3])
+        for node, kernel in zip(graph.nodes, plan.executable.kernels, strict=True)
+        if not node.is_view
+    )
+    return PlanReport(
+        _join(prefix, method), launches, graph.arena_bytes, why_uncaptured, str(graph)
+    )
+
+
+def explain(model: nn.Module) -> Report:
+    """Reports on a frozen model's last call.
+
+    For a fused model, and for one that is plain or has not run yet, it reads the model's code.
+    """
+    check_model(model)
+    names = {module: name for name, module in model.named_modules()}
+    events = _last_events(names)
+    if not events:
+        return Report(tuple(Layer(*row) for row in predict(model)))
+    in_python = {name: f"its {method} {how}" for name, method, how in events if type(how) is str}
+    plans, ran = [], {}
+    for prefix, method, plan in events:
+        if type(plan) is Plan:
+            plans.append(_report_plan(prefix, method, plan))
+            for step in zip(plan.executable.graph.nodes, plan.executable.kernels, strict=True):
+                for layer in _convolutions(*step, prefix):
+                    ran.setdefault(layer.name, layer)
+
+    def row(name: str) -> Layer:
+        layer = ran.get(name)
+        parents = [parent for parent in in_python if _is_within(name, parent)]
+        parent = max(parents, key=len, default=None)
+        if parent == name:
+            return layer or Layer(name, None, in_python[name], None, None)
+        is_cut_off = layer and layer.reason == _ALONE and any(name == each[0] for each in events)
+        if is_cut_off and parent is not None:
+            return layer._replace(reason=f"{parent or 'the model'} ran in Python")  # type: ignore[union-attr]
+        return layer or Layer(name, None, "no plan of the last call has it", None, None)
+
+    convs = (name for module, name in names.items() if isinstance(module, nn.modules.conv._ConvNd))
+    return Report(tuple(map(row, convs)), tuple(plans), in_python)

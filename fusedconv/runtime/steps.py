@@ -1,0 +1,81 @@
+"""A graph's nodes as steps over a list of tensors, in which each value has a slot."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedconv.backends.nodes import Kernel
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.layout import same_order
+from fusedconv.graph.values import TensorSpec, Value
+
+Slots = list[Any]
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    # For each result. None for one that has no memory of its own, or that nothing reads.
+    specs: tuple[TensorSpec | None, ...]
+    spent: tuple[int, ...]  # The slots that no later step reads.
+
+
+def number_slots(graph: Graph) -> dict[Value | None, int]:
+    """Slot 0 stays None, and the inputs come next."""
+    results = (value for node in (*graph.folds, *graph.nodes) for value in node.results if value)
+    values = None, *graph.inputs, *graph.weights, *results
+    return {value: slot for slot, value in enumerate(values)}
+
+
+def steps_of(
+    graph: Graph, kernels: Sequence[Kernel], slot_of: Mapping[Value | None, int], fixed: set[Value]
+) -> list[Step]:
+    """The `fixed` values are in their slots before the first step, and stay."""
+    last = {v: i for i, node in enumerate(graph.nodes) for v in node.results if v}
+    spent = defaultdict(list)
+    for value, position in (last | graph.last_uses()).items():
+        if value not in fixed:
+            spent[position].append(slot_of[value])
+
+    def step(position: int, node: Node) -> Step:
+        operands, results = (tuple([slot_of[v] for v in vs]) for vs in (node.inputs, node.results))
+        specs = tuple([v.spec if v and not v.base else None for v in node.results])
+        return Step(kernels[position], operands, results, specs, tuple(spent.get(position, ())))
+
+    return [step(position, node) for position, node in enumerate(graph.nodes)]
+
+
+def _empty(spec: TensorSpec) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
+
+
+def _as_planned(result: Tensor, spec: TensorSpec) -> Tensor:
+    if result.dtype != spec.dtype or not same_order(spec.shape, result.stride(), spec.strides):
+        return _empty(spec).copy_(result)
+    view = result.as_strided(spec.shape, spec.strides)
+    return view if view.requires_grad else view.detach()
+
+
+def run(steps: Sequence[Step], slots: Slots) -> None:
+    for kernel, operands, results, specs, spent in steps:
+        places = [slots[slot] for slot in results]
+        if kernel.needs_places:
+            places = [
+                _empty(s) if p is None and s else p for p, s in zip(places, specs, strict=True)
+            ]
+        made = kernel.run([slots[slot] for slot in operands], places)
+        made = made if isinstance(made, tuple | list) else (made,)
+        for slot, spec, place, result in zip(results, specs, places, made, strict=False):
+            if place is not None:
+                result = place if result is place else place.copy_(result)
+            elif spec and (result.stride() != spec.strides or result.dtype != spec.dtype):
+                result = _as_planned(result, spec)
+            if slot:
+                slots[slot] = result
+        made = places = place = result = None
+        for slot in spent:
+            slots[slot] = None

@@ -1,0 +1,223 @@
+"""The private parts of PyTorch that recording and replay depend on."""
+
+import contextlib
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+Operator = torch._ops.OpOverload
+OPERATOR_TYPES = (Operator, torch._ops.OpOverloadPacket)
+share_memory = _C._is_alias_of
+version_of = attrgetter("_version")
+without_autocast = _C._DisableAutocast
+without_function_modes = _C.DisableTorchFunction
+without_dispatch_modes = _C._DisableTorchDispatch
+
+# Modules
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in HOOK_TABLES]
+# The code between `module(x)` and `forward`, and the attributes that it reads.
+MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_PLUMBING = (nn.Module._wrapped_call_impl.__code__, nn.Module.__getattr__.__code__)
+MODULE_ATTRIBUTES = (
+    *("forward", "_call_impl", "_compiled_call_impl", "_parameters", "_buffers", "_modules"),
+    *HOOK_TABLES,
+)
+
+
+def has_global_hooks() -> bool:
+    return any(_GLOBAL_HOOKS)
+
+
+# Native code that is pure, or reads only what `modes` returns.
+NATIVE_BASES = (_C.TensorBase, _C._TensorMeta, _C._FunctionBase)
+OPERATOR_NAMESPACES = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
+PURE_FUNCTIONS = (
+    *(_C._get_tracing_state, _C._is_tracing, _C._log_api_usage_once, _C._get_cudnn_enabled),
+    *(_C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic),
+    *(_C._disabled_torch_function_impl, _C._disabled_torch_dispatch_impl),
+    *(_C._get_cudnn_deterministic, _C._get_deterministic_algorithms),
+    _C._are_functorch_transforms_active,
+)
+
+# Modes
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would first import it, which takes seconds.
+
+
+def push_modes(function_mode: Any, dispatch_mode: DispatchMode) -> None:
+    """Unlike `with mode`, this sets no flag that other threads share."""
+    _C._push_on_torch_function_stack(function_mode)
+    _C._push_on_torch_dispatch_stack(dispatch_mode)
+
+
+def pop_modes() -> None:
+    _C._pop_torch_dispatch_stack(None)
+    _C._pop_torch_function_stack()
+
+
+def is_recording() -> bool:
+    """Whether the only dispatch mode is our own."""
+    is_alone = _C._len_torch_dispatch_stack() == 1
+    return is_alone and isinstance(_C._get_dispatch_stack_at(0), DispatchMode)
+
+
+def is_transformed() -> bool:
+    """Whether a tracer or a transform of PyTorch's wants to see each operator."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+    )
+
+
+def is_compiler_watching() -> bool:
+    """True within `torch.compile`, even in a frame that it gave up on."""
+    return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def modes() -> tuple[Any, ...] | None:
+    """All switches that bear on what a call computes. None under a function mode of the user's."""
+    default_device = None
+    for position in range(_C._len_torch_function_stack()):
+        mode = _C._get_function_stack_at(position)
+        if type(mode) is not DeviceContext:
+            return None
+        default_device = mode.device
+    return (
+        default_device,
+        _C._get_default_device(),
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        *(torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")),
+        *(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_accumulation(),
+        *(_C._get_cudnn_enabled(), _C._get_cudnn_deterministic()),
+        _C._get_deterministic_algorithms(),
+        *(_C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled()),
+        *(_C._get_math_sdp_enabled(), _C._get_cudnn_sdp_enabled()),
+    )
+
+
+# Operators and tensors
+
+
+def schema_of(operator: Operator) -> Any:
+    return operator._schema
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether it only calls other operators. Those reach a mode only under `inference_mode`."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return has(_COMPOSITE) and not (has("CPU") or has("CUDA"))
+
+
+def run_composite(operator: Operator, mode: DispatchMode, args: Any, kwargs: Any) -> Any:
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def convolution_layout(x: Tensor, weight: Tensor, *others: Any) -> torch.memory_format:
+    """That of the result of `aten.convolution`, whose arguments it takes and checks."""
+    backend = _C._select_conv_backend(x, weight, *others)
+    return _C._conv_determine_backend_memory_format(x, weight, backend)
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Says whether as many tensors are like these. It refuses a tensor that comes twice.
+
+    It compares class, dtype, device, requires_grad, sizes, strides, and the dispatch keys with the
+    thread's modes (autocast, tracing, transforms), all in C++.
+    """
+    guards = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_static_input(example: Any) -> bool:
+    """Whether `torch.compile` found this input of its graph in a module."""
+    return isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+
+
+# CUDA graphs
+
+is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def release_pool(device: int, pool: Any) -> None:
+    _C._cuda_releasePool(device, pool)
+
+
+@contextlib.contextmanager
+def allocating_from(device: int, pool: Any) -> Iterator[None]:
+    """Gives this stream's allocations to a private pool, which lasts until a `release_pool`."""
+    _C._cuda_beginAllocateCurrentStreamToPool(device, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(device, pool)
+
+
+_DEVICE_WIDE = {
+    "_cuda_synchronize": torch.cuda.synchronize,
+    "_cuda_emptyCache": torch.cuda.empty_cache,
+    "_accelerator_synchronizeDevice": torch.accelerator.synchronize,
+}
+_DEVICE_WIDE_CODE = {function.__code__ for function in _DEVICE_WIDE.values()}
+_capturing = threading.RLock()
+
+
+def _after_capture(function: Callable[..., Any]) -> Callable[..., Any]:
+    def wait_and_call(*args: Any) -> Any:
+        with _capturing:
+            return function(*args)
+
+    return wait_and_call
+
+
+@contextlib.contextmanager
+def holding_back_device_waits() -> Iterator[None]:
+    """CUDA fails a wait for the whole device during a capture, so other threads' waits pause."""
+    with _capturing:
+        originals = {name: getattr(_C, name) for name in _DEVICE_WIDE}
+        try:
+            for name, function in originals.items():
+                setattr(_C, name, _after_capture(function))
+            while any(f.f_code in _DEVICE_WIDE_CODE for f in sys._current_frames().values()):
+                time.sleep(1e-4)
+            yield
+        finally:
+            for name, function in originals.items():
+                setattr(_C, name, function)
