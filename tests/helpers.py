@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusedconv.backends.cuda import conv as cuda_conv
-from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda import native, nodes
 from fusedconv.ops import conv, conv_checks
 
 ROOT = Path(__file__).parents[1]
@@ -107,6 +107,8 @@ def poisoned_outputs():
 def forget_plans():
     conv.known_calls.clear()
     conv_checks.check_cached.cache_clear()
+    nodes.conv_problem.cache_clear()
+    nodes.joint_problem.cache_clear()
     cuda_conv.shared_tuner.cache_clear()
 
 

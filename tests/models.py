@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from fusedconv import explain, freeze
+from fusedconv.runtime.planner import Plan
 from tests.helpers import FLOAT, assert_close, noise
 
 
@@ -73,10 +74,16 @@ def assert_same_outputs(frozen, model, *args, slack=4, **kwargs):
             assert mine == right
 
 
+def plans_of(frozen):
+    """Those that the model itself keeps, for any method and size."""
+    known = (each for planner in vars(frozen).planners.values() for each in planner._known.values())
+    return [each for each in known if type(each) is Plan]
+
+
 def check(model, device, *args, fused=None, **options):
-    """Freezes `model`, compares two calls, and returns the frozen model."""
+    """Freezes `model`, compares enough calls to reach a replay, and returns the frozen model."""
     frozen = freeze(model.to(device), **options)
-    for _ in range(2):
+    for _ in range(3):
         assert_same_outputs(frozen, model, *(args or (image(device),)))
     assert fused is None or explain(frozen).fused == fused
     return frozen

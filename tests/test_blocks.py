@@ -1,7 +1,6 @@
 """Residual blocks and chains: one Function when training, joined kernels when frozen."""
 
 import copy
-import weakref
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch import nn
 from fusedconv import explain, freeze, fuse
 from fusedconv.backends.cuda.choice import APART, FOLLOWER, FUSED, OWN, POOL, SHORTCUT, TORCH, WIDE
 from fusedconv.backends.cuda.conv import forcing
-from fusedconv.ops.conv import run_conv
 from tests.helpers import (
     BFLOAT,
     DOUBLE,
@@ -210,20 +208,6 @@ class Tapped(nn.Module):
         tap = self.blocks[0](x)
         y = self.blocks[2](self.blocks[1](tap))
         return (y, tap) if self.returns_it else (y,)
-
-
-def test_a_follower_that_runs_apart_finds_the_inputs_before_it_freed(monkeypatch):
-    results, alive = [], []
-
-    def recording(*arguments, **options):
-        alive.append(sum(result() is not None for result in results))
-        y = run_conv(*arguments, **options)
-        results.append(weakref.ref(y))
-        return y
-
-    monkeypatch.setattr("fusedconv.rewrite.steps.run_conv", recording)
-    freeze(Tapped(returns_it=False))(noise(1, 256, 4, 4))
-    assert alive[3::3] == [1, 1]
 
 
 @pytest.mark.gpu

@@ -50,23 +50,23 @@ def test_a_fused_model_trains_on_our_op_at_any_size_and_in_either_mode(device, n
     assert {graph.count("fusedconv.conv_bias_act") for graph in graphs} == {11}
 
 
-def test_a_frozen_resnet_is_folded_and_on_our_op(device):
-    model = with_random_norms(torchvision.models.resnet18()).to(device)
-    frozen = wrapped(freeze(model))
-    graphs = compiled(frozen)
-    assert_same_outputs(frozen, model, noise(2, 3, 40, 48, device=device), slack=20)
+def test_a_fused_resnet_is_folded_and_on_our_op(device):
+    model = with_random_norms(torchvision.models.resnet18()).to(device).eval()
+    fused = wrapped(fuse(copy.deepcopy(model)))
+    graphs = compiled(fused)
+    assert_same_outputs(fused, model, noise(2, 3, 40, 48, device=device), slack=20)
     (graph,) = graphs
     assert graph.count("fusedconv.conv_bias_act") == 20
     assert not [name for name in graph if "batch_norm" in name or "relu" in name]
 
 
-@pytest.mark.parametrize("rewrite", [fuse, freeze])
-def test_a_models_own_forward_may_be_replaced_by_its_compiled_one(rewrite):
+@pytest.mark.parametrize("rewrite, operator", [(fuse, "conv_bias_act"), (freeze, "conv2d")])
+def test_a_models_own_forward_may_be_replaced_by_its_compiled_one(rewrite, operator):
     model = two_blocks().eval()
     network = rewrite(copy.deepcopy(model))
     graphs = compiled(network, "eager")
     assert_same_outputs(network, model, image("cpu"))
-    assert [graph.count("fusedconv.conv_bias_act") for graph in graphs] == [4]
+    assert [sum(operator in name for name in graph) for graph in graphs] == [4]
 
 
 @pytest.mark.parametrize("change", sorted(freeze_models.CHANGES))

@@ -431,7 +431,7 @@ def may_refuse(self, x, mode=None):
     y = self.first(x)
     if mode == "raise" or self.refuses:
         raise Refusal(f"not for {tuple(y.shape)}")
-    assert mode != "assert", "no such mode"
+    torch._assert(mode != "assert", "no such mode")
     if mode == "view":
         return y.permute(0, 2, 3, 1).view(2, -1)
     return F.max_pool2d(self.second(y) + (y[:, :3] if mode == "broadcast" else y), 2)

@@ -1,57 +1,107 @@
-"""Frozen models and CUDA graphs."""
+"""Frozen models, their memory, and CUDA graphs."""
+
+import gc
 
 import pytest
 import torch
-from fusedconv.rewrite.graphs import MOST_SHAPES
+import torch.nn.functional as F
+from torch import nn
 
-from fusedconv import freeze
-from fusedconv.rewrite.runtime import plan_of
-from tests.helpers import assert_close, noise
-from tests.models import Block, assert_same_outputs, check, having, image
+from fusedconv import explain, freeze
+from fusedconv.runtime.planner import MOST_PLANS
+from tests.helpers import HALF, assert_close, noise
+from tests.models import Block, assert_same_outputs, check, having, image, plans_of
 from tests.test_freeze_patterns import (
     add_in_place_on_the_input,
     branches_on_an_option,
     branches_on_data,
     counts,
 )
+from tests.test_freeze_weights import Net, agree, warmed
 
-pytestmark = pytest.mark.gpu
+
+def two_blocks():
+    return nn.Sequential(Block(), Block())
 
 
-def test_a_bounded_number_of_shapes_is_captured_and_no_output_is_overwritten():
-    model = Block().cuda().eval()
-    frozen = freeze(model, cuda_graphs=True)
-    inputs = [noise(1, 8, 6, 4 + i % (MOST_SHAPES + 2), device="cuda") for i in range(30)]
+def graph_launches(call):
+    activities = torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA
+    with torch.profiler.profile(activities=activities) as profile:
+        call()
+        torch.cuda.synchronize()
+    return sum("GraphLaunch" in event.name for event in profile.events())
+
+
+def test_a_bounded_number_of_sizes_is_kept_and_no_output_is_overwritten(device):
+    model = two_blocks().to(device).eval()
+    frozen, sizes = freeze(model), range(4, MOST_PLANS + 8)
+    inputs = [noise(1, 8, 6, size, device=device) for size in (*sizes, 4) for _ in range(3)]
     outputs = [frozen(x) for x in inputs]
-    assert len(plan_of(frozen).graphs) == MOST_SHAPES
+    assert len(plans_of(frozen)) == MOST_PLANS
     for x, y in zip(inputs, outputs, strict=True):
         assert_close(y, model(x), slack=4)
 
 
-def test_other_arguments_select_other_graphs():
+def test_other_arguments_select_other_plans(device):
     model = having(branches_on_an_option)
-    frozen, x = check(model, "cuda", cuda_graphs=True), image("cuda")
-    for _ in range(2):
+    frozen, x = check(model, device), image(device)
+    for _ in range(3):
         assert_same_outputs(frozen, model, x, flip=True)
         assert_same_outputs(frozen, model, x, extra=-x)
-    assert len(plan_of(frozen).graphs) == 3
+    assert len(plans_of(frozen)) == 3
 
 
+def test_an_argument_that_is_new_on_each_call_is_soon_left_to_python():
+    model = having(lambda self, x, step: self.first(x) + step).eval()
+    frozen, x = freeze(model), image("cpu")
+    for step in range(60):
+        agree(frozen, model, x, step, calls=1)
+    assert len(plans_of(frozen)) < 20 and "other values" in explain(frozen).in_python[""]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cuda_graphs, launches", [(None, 1), (True, 1), (False, 0)])
+@pytest.mark.parametrize("make", [two_blocks, Net])
+def test_a_warm_call_is_one_graph_launch(make, cuda_graphs, launches):
+    frozen, _, x = warmed(make(), "cuda", cuda_graphs=cuda_graphs)
+    assert graph_launches(lambda: frozen(x)) == launches
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("forward", [branches_on_data, add_in_place_on_the_input, counts])
-def test_code_that_cannot_be_captured_runs_uncaptured_and_harms_nothing(forward):
+def test_code_that_cannot_be_recorded_runs_in_python_and_harms_nothing(forward):
     model = having(forward, calls=[])
-    frozen = check(model, "cuda", cuda_graphs=True)
+    frozen = check(model, "cuda")
     for sign in (1, -1):
         assert_same_outputs(frozen, model, sign * image("cuda").abs())
-    assert len(plan_of(frozen).graphs) == 0
-    assert len(frozen.calls) == (4 if forward is counts else 0)
+    assert not plans_of(frozen)
+    assert len(frozen.calls) == (5 if forward is counts else 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "between, reason",
+    [
+        (lambda y: y.cpu().sin().cuda(), "more than one device"),
+        (lambda y: y + torch.linalg.pinv(y[0, 0]).sum(), "capture failed"),
+    ],
+)
+def test_a_plan_that_cannot_be_captured_runs_step_by_step_and_harms_nothing(between, reason):
+    model = having(lambda self, x: self.second(between(self.first(self.first(x)))))
+    frozen, x = freeze(model.cuda().eval()), image("cuda")
+    for _ in range(4):
+        assert_close(frozen(x), model(x), slack=200)
+    assert reason in str(explain(frozen))
     assert torch.randn(1000, device="cuda").std() > 0.5
-    assert len(plan_of(check(Block(), "cuda", cuda_graphs=True)).graphs) == 1
+    frozen, _, x = warmed(two_blocks(), "cuda")
+    assert graph_launches(lambda: frozen(x)) == 1
 
 
-def test_replays_on_two_streams_do_not_mix():
-    model = Block()
-    frozen, inputs = check(model, "cuda", cuda_graphs=True), [image("cuda") for _ in range(6)]
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [two_blocks, Net])
+def test_replays_on_two_streams_do_not_mix(make):
+    model = make()
+    frozen, inputs = check(model, "cuda"), [image("cuda") for _ in range(12)]
     streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
     torch.cuda.synchronize()
     for index, x in enumerate(inputs):
@@ -62,17 +112,48 @@ def test_replays_on_two_streams_do_not_mix():
     assert_close(torch.cat(outputs), model.eval()(torch.cat(inputs)), slack=4)
 
 
-@pytest.mark.parametrize("warmed_up", [True, False])
-def test_the_caller_may_capture_it(warmed_up):
-    model, x = Block().cuda().eval(), noise(3, 8, 5, 9 + warmed_up, device="cuda")
+@pytest.mark.gpu
+@pytest.mark.parametrize("calls_before", [0, 1, 4])
+def test_the_caller_may_capture_it(calls_before):
+    model, x = two_blocks().cuda().eval(), noise(3, 8, 5, 9 + calls_before, device="cuda")
     frozen, graph = freeze(model), torch.cuda.CUDAGraph()
-    if warmed_up:
+    for _ in range(calls_before):
         frozen(x)
     with torch.cuda.graph(graph):
         y = frozen(x)
-    for network in (model, frozen):
-        network.conv.weight.detach().mul_(-1)
-    assert_close(frozen(x), model(x), slack=4)
-    x.normal_()
-    graph.replay()
-    assert_close(y, model(x), slack=4)
+    for call_between in (False, True):
+        for network in (model, frozen):
+            network[0].conv.weight.data.mul_(-1)
+        if call_between:
+            agree(frozen.cuda(), model, noise(3, 8, 20, 20, device="cuda"))
+        x.normal_()
+        graph.replay()
+        assert_close(y, model(x), slack=4)
+
+
+@pytest.mark.gpu
+def test_smaller_sizes_share_the_memory_of_a_larger_one():
+    frozen = freeze(two_blocks().cuda(), HALF)
+
+    def held_after(*sizes):
+        for size in sizes:
+            for _ in range(3):
+                frozen(torch.ones(8, 8, size, size, device="cuda"))
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert held_after(128) == held_after(120, 124, 126)
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_moved_off_the_gpu_keeps_nothing_there():
+    def held_after_a_visit():
+        frozen = freeze(having(lambda self, x: F.relu(self.second(self.first(x)) + x)).cuda(), HALF)
+        for _ in range(3):
+            frozen(image("cuda"))
+        frozen.cpu()
+        gc.collect()
+        return torch.cuda.memory_allocated(), frozen
+
+    first, second = held_after_a_visit(), held_after_a_visit()
+    assert first[0] == second[0]

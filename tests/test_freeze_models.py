@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fusedconv import explain, freeze
+from fusedconv.graph.ops import Conv
 from tests.helpers import BFLOAT, HALF, LAYOUTS, NCHW, NHWC, assert_close, assert_same_gradients
-from tests.models import Block, assert_same_outputs, check, having, image
+from tests.models import Block, assert_same_outputs, check, having, image, plans_of
 
 
 def two_blocks():
@@ -57,7 +58,7 @@ def saved_and_loaded(model):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, saved_and_loaded, freeze])
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("cuda_graphs", [False, None])
 def test_a_copy_is_fused_and_has_its_own_weights(device, clone, cuda_graphs):
     model = two_blocks()
     frozen = check(model, device, cuda_graphs=cuda_graphs)
@@ -76,7 +77,11 @@ def test_a_pickle_holds_only_settings_under_fixed_names():
         for i, line in enumerate(stored)
         if "cfusedconv" in line
     }
-    assert names == {(".rewrite.runtime", name) for name in ("run", "Plan", "replicate")}
+    assert names == {
+        (".runtime.methods", "restore"),
+        (".runtime.planner", "Options"),
+        (".runtime.workspace", "Workspaces"),
+    }
 
 
 CHANGES = {
@@ -93,7 +98,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("cuda_graphs", [False, None])
 def test_the_next_call_follows_a_change(device, change, cuda_graphs):
     model = two_blocks()
     frozen = check(model, device, cuda_graphs=cuda_graphs)
@@ -153,7 +158,7 @@ class Recorder:
 
 @pytest.mark.parametrize("name", ["", "1", "1.conv", "1.norm2", "0.relu"])
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("cuda_graphs", [False, None])
 def test_a_hook_fires_with_the_real_tensor_and_may_view_it(device, name, when, cuda_graphs):
     model, x, ours, theirs = two_blocks().to(device).eval(), image(device), Recorder(), Recorder()
     if when == "before":
@@ -168,7 +173,9 @@ def test_a_hook_fires_with_the_real_tensor_and_may_view_it(device, name, when, c
     assert len(ours.seen) == len(theirs.seen) > 0
     for mine, right in zip(ours.seen, theirs.seen, strict=True):
         assert_close(mine, right, slack=4)
-    assert explain(frozen).fused >= 3
+    assert all(
+        "batch norm" in row.pattern for row in explain(frozen).layers[2 * (name == "0.relu") :][:2]
+    )
 
 
 def test_a_global_hook_sees_every_layer(device):
@@ -241,16 +248,9 @@ def test_a_checkpoint_recomputes_in_the_layout_that_it_first_saw(device):
 
 @pytest.mark.parametrize("channels_last, layout", [(True, NHWC), (False, NCHW)])
 def test_feature_maps_between_layers_are_channels_last(device, channels_last, layout):
-    class Spy(nn.Module):
-        def forward(self, x):
-            seen.append(x)
-            return x
-
-    seen = []
-    freeze(nn.Sequential(Block(), Spy(), Block()).to(device), channels_last=channels_last)(
-        image(device)
-    )
-    assert seen[0].is_contiguous(memory_format=layout)
+    (plan,) = plans_of(check(two_blocks(), device, channels_last=channels_last))
+    maps = [node.result.spec for node in plan.executable.graph.nodes if type(node.op) is Conv]
+    assert [spec.strides for spec in maps] == [image("cpu", layout=layout).stride()] * 4
 
 
 @pytest.mark.parametrize("weights", LAYOUTS)
@@ -262,7 +262,7 @@ def test_the_caller_gets_the_layout_it_got_before(device, layout, weights):
     check(model, device, image(device, layout=layout))
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("cuda_graphs", [False, None])
 def test_eight_threads_share_a_model_from_its_first_call(device, cuda_graphs):
     model = two_blocks().to(device).eval()
     frozen, barrier = freeze(model, cuda_graphs=cuda_graphs), threading.Barrier(8)

@@ -171,24 +171,24 @@ class Shifted(nn.BatchNorm2d):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "make, reason",
+    "make, folds",
     [
-        (lambda: Doubling(8, 8, 3), "not a plain Conv2d"),
-        (lambda: timm.layers.Conv2dSame(8, 8, 3, 2), "not a plain Conv2d"),
-        (lambda: nn.ConvTranspose2d(8, 8, 3), "not a plain Conv2d"),
-        (lambda: nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"), "padding_mode"),
-        (lambda: parametrizations.weight_norm(nn.Conv2d(8, 8, 3)), "not a plain Conv2d"),
-        (lambda: parametrizations.spectral_norm(nn.Conv2d(8, 8, 3)), "not a plain Conv2d"),
-        (lambda: nn.utils.weight_norm(nn.Conv2d(8, 8, 3)), "hook"),
-        (lambda: nn.utils.spectral_norm(nn.Conv2d(8, 8, 3)), "hook"),
+        (lambda: Doubling(8, 8, 3), False),
+        (lambda: timm.layers.Conv2dSame(8, 8, 3, 2), True),
+        (lambda: nn.ConvTranspose2d(8, 8, 3), False),
+        (lambda: nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"), True),
+        (lambda: parametrizations.weight_norm(nn.Conv2d(8, 8, 3)), True),
+        (lambda: parametrizations.spectral_norm(nn.Conv2d(8, 8, 3)), True),
+        (lambda: nn.utils.weight_norm(nn.Conv2d(8, 8, 3)), False),
+        (lambda: nn.utils.spectral_norm(nn.Conv2d(8, 8, 3)), False),
     ],
 )
-def test_unusual_convolutions_are_left_alone(device, make, reason):
+def test_unusual_convolutions_are_fused_rightly_or_left_alone(device, make, folds):
     model, x = stack(make(), nn.BatchNorm2d(8), nn.ReLU(), Block()).to(device), image(device)
     frozen = freeze(model)
-    assert_close(frozen(x), model.eval()(x), slack=4)
-    report = explain(frozen)
-    assert (report.total, report.fused) == (3, 2) and reason in report.skipped["0"]
+    for _ in range(3):
+        assert_close(frozen(x), model.eval()(x), slack=4)
+    assert ["batch norm" in (found or "") for found in patterns(frozen)] == [folds, True, True]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_unusual_convolutions_are_left_alone(device, make, reason):
         (torchvision.ops.FrozenBatchNorm2d(8, eps=0.1), "conv + batch norm + relu"),
         (timm.layers.BatchNormAct2d(8, act_layer=nn.SiLU), "conv + batch norm + swish"),
         (nn.BatchNorm2d(8, track_running_stats=False), None),
-        (Shifted(8), None),
+        (Shifted(8), "conv + batch norm"),
         (nn.GroupNorm(2, 8), None),
     ],
 )

@@ -26,7 +26,7 @@ CALLS = 10
 PRELUDE = """
 import collections, contextlib, contextvars, dataclasses, datetime, functools, io, itertools
 import logging, math, operator, os, random, secrets, sys, threading, time, types, uuid, warnings
-import weakref
+import inspect, weakref
 import numpy as np, torch, torch.nn.functional as F
 from torch import nn
 from types import SimpleNamespace as NS
@@ -94,6 +94,11 @@ READS = {
     "mutable default": ("def get(o=[1]): return o[0]", "get()", "get.__defaults__[0][0] = v"),
     "keyword default": ("def get(*, v=1): return v", "get()", "get.__kwdefaults__['v'] = v"),
     "code": ("def get(): return 1", "get()", "get.__code__ = eval(f'lambda: {v}').__code__"),
+    "signature": (
+        "def get(v=1): pass",
+        "inspect.signature(get).parameters['v'].default",
+        "get.__defaults__ = (v,)",
+    ),
     "function attribute": ("def get(): return get.v\nget.v = 1", "get()", "get.v = v"),
     "partial": ("get = functools.partial(lambda v: v, v=1)", "get()", "get.keywords['v'] = v"),
     "partial's argument": ("G = [1]; get = functools.partial(max, G)", "get()", "G[0] = v"),
@@ -464,6 +469,7 @@ def test_the_next_call_follows_pytorchs_modes(device, monkeypatch):
         "out = {'y': y}\nout['z'] = m.second(y)\nreturn {k: v + 1 for k, v in out.items()}",
         "return Output(y, m.second(y))",
         "return Pair(y, None)",
+        "return y * len(inspect.signature(m.conv._conv_forward).parameters.keys())",
         "return F.conv2d(y, m.conv2.weight, None, m.conv2.stride).relu()",
         "return y * m.o.gain / math.sqrt(len(m.o.sizes)) * getattr(m, 'absent', 2)",
         "assert isinstance(y, torch.Tensor), 'a tensor'\nreturn sum(y * i for i in range(3))",

@@ -247,6 +247,9 @@ def test_a_weight_that_grows_too_large_to_fold_in_float16(device):
     large = noise(8, 8, 1, 1, device=device, scale=1000)
     for network in (frozen, model):
         network[0].weight.data.copy_(large), network[1].running_var.data.fill_(1e-5)
+    if device == "cuda":
+        # The host does not wait to hear of it, so one call is spoilt, and visibly so.
+        assert not frozen(x).isfinite().all()
     assert_close(frozen(x), model(x), slack=2)
 
 

@@ -21,7 +21,8 @@ from fusedconv.backends.cuda.choice import (
     Choice,
 )
 from fusedconv.backends.cuda.conv import forcing
-from fusedconv.backends.cuda.joint import InModel
+from fusedconv.backends.cuda.hopper import HopperRunner
+from fusedconv.backends.cuda.joint import kernel_operands
 from fusedconv.backends.cuda.search import ConvSearch, Settings
 from fusedconv.backends.problem import JointProblem, NormSavings, RunningStatistics
 from fusedconv.graph.ops import STEM_POOL
@@ -223,7 +224,8 @@ def check_joint(choice, dtype, n, stride, next_filters):
         y = cuda_conv.conv(joint, x, weight, bias, other, *rest)
         if shortcut is None:
             spare = other.clone()
-            in_place = cuda_conv.conv(joint, x, weight, bias, spare, *rest, InModel(True))
+            runner = HopperRunner(main, Choice(choice[0], engine=choice[1]), None, follower)
+            in_place = runner(*kernel_operands(FOLLOWER, x, weight, bias, spare, *rest), into=spare)
             assert in_place[0] is spare
             torch.testing.assert_close(in_place, y, rtol=0, atol=0, equal_nan=True)
     if follower:

@@ -15,6 +15,7 @@ _OBSTACLES = {
 _BACK_DOORS = {"__globals__", "__closure__", "__subclasses__", "__traceback__", "__builtins__"}
 _BACK_DOORS |= {"gi_frame", "__self__"}
 _READ_ANY_ATTRIBUTE = {"__dict__", "__getattribute__", "__setattr__", "__getstate__"}
+_READ_ANY_ATTRIBUTE |= {"format", "format_map"}  # As in "{0.size}".
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT")

@@ -27,8 +27,8 @@ CASTS = _names("to type type_as float double half bfloat16")
 # Python's spellings of operators that the dispatcher knows by other names.
 _SPELLINGS = CASTS | _names(
     "T H mT mH data cpu cuda bool byte char short int long new new_tensor tensor as_tensor asarray "
-    "__getitem__ __setitem__ __iter__ __reversed__ __neg__ __pos__ __abs__ __invert__ "
-    "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"
+    "_assert __getitem__ __setitem__ __iter__ __reversed__ __neg__ __pos__ __abs__ "
+    "__invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"
 )
 _SPELLINGS |= {
     f"__{side}{name}__"

@@ -26,7 +26,13 @@ CONSTANTS = frozenset(
 _INERT = CONSTANTS | {object, types.CodeType, types.GenericAlias, types.UnionType, torch.finfo}
 _INERT |= {types.GetSetDescriptorType, types.MemberDescriptorType, operator.itemgetter}
 _INERT_NAMES = {
-    *("_abc._abc_data", "re.Pattern", "_collections._tuplegetter", "collections._tuplegetter"),
+    *(
+        "_abc._abc_data",
+        "re.Pattern",
+        "PyCapsule",
+        "_collections._tuplegetter",
+        "collections._tuplegetter",
+    ),
     *("numpy.ufunc", "numpy._ArrayFunctionDispatcher"),
 }
 
@@ -37,6 +43,7 @@ TRANSPARENT_CLASSES = frozenset(
     | {property, staticmethod, classmethod, *CONSTANTS, *torch_private.NATIVE_BASES}
 )
 _PURE_CLASSES = TRANSPARENT_CLASSES | {
+    *_INERT,
     *(enumerate, filter, map, reversed, slice, super, zip, operator.itemgetter),
     *(torch.finfo, torch.iinfo, types.FunctionType, types.MethodType),
     *(value for value in vars(itertools).values() if isinstance(value, type)),
@@ -99,7 +106,7 @@ def is_inert(cls: type) -> bool:
         cls in _INERT
         or full_name(cls) in _INERT_NAMES
         or cls.__module__ == "typing"
-        or issubclass(cls, torch_private.OPERATOR_TYPES)
+        or issubclass(cls, (types.GenericAlias, *torch_private.OPERATOR_TYPES))
         or (is_native(cls) and _is_numpy_number(cls))
     )
 

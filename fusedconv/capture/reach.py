@@ -107,6 +107,14 @@ class Reach:
                 self._open_running(function)
             self.add()
 
+    def add_signature(self, function: Any) -> None:
+        """What `inspect.signature` reads."""
+        function = function.__func__ if type(function) is types.MethodType else function
+        if type(function) is not types.FunctionType or vars(function):
+            raise Obstacle("asks for the signature of something other than a plain function")
+        self._open_running(function)
+        self.add(function, self.snapshot.attribute(function, "__annotations__"))
+
     def _open_running(self, function: types.FunctionType) -> None:
         read = self.snapshot.attribute
         self._pending += read(function, "__defaults__"), read(function, "__kwdefaults__")

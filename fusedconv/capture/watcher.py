@@ -1,5 +1,6 @@
 """Watches which lines of Python a call runs, and tells `Reach` of each one before it runs."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -57,10 +58,13 @@ class Watcher:
             return None
         if code in torch_private.MODULE_PLUMBING or module in _FORWARDING_MODULES:
             return None
-        if purity.is_trusted(module, code):
-            self._is_muted, frame.f_trace_lines = True, False
-            return self._on_trusted_event
         try:
+            # Attention layers ask which arguments a processor takes.
+            if code is inspect.signature.__code__:
+                self._reach.add_signature(frame.f_locals["obj"])
+            if code is inspect.signature.__code__ or purity.is_trusted(module, code):
+                self._is_muted, frame.f_trace_lines = True, False
+                return self._on_trusted_event
             if code is torch_private.MODULE_CALL:
                 self._enter_module(frame.f_locals["self"])
                 frame.f_trace_lines = False

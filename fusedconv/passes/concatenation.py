@@ -67,5 +67,8 @@ def distribute_norms(graph: Graph) -> Graph:
             after = sole_user(norm.result)
             activation = after if after and operators.activation_of(after.op) else None
             replaced |= {cat: _distributed(cat, norm, activation), norm: [], activation or norm: []}
-    graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
+    # The slices come first, since a norm will move up to its convolution.
+    slices = dict.fromkeys(node for nodes in replaced.values() for node in nodes if node.is_view)
+    nodes = (new for node in graph.nodes for new in replaced.get(node, [node]))
+    graph.nodes = [*slices, *(node for node in nodes if node not in slices)]
     return graph

@@ -22,7 +22,10 @@ def _is_feature_map(value: Value) -> bool:
 class _Recogniser:
     def __init__(self, graph: Graph) -> None:
         self._producers, self._pinned = graph.producers(), graph.pinned()
-        self._weights = set(graph.weights)
+        self._weights, self._from_inputs = set(graph.weights), set(graph.inputs)
+        for node in graph.nodes:
+            if not self._from_inputs.isdisjoint(node.inputs):
+                self._from_inputs.update(filter(None, node.results))
 
     def _source(self, value: Value) -> Value:
         """Looks through casts and views, which keep the order of one value for each channel."""
@@ -78,6 +81,8 @@ class _Recogniser:
         return None
 
     def _norm(self, node: Node, op: Call) -> tuple[float, list[Any]] | None:
+        if op.name in ("add", "mul") and node.result not in self._from_inputs:
+            return None  # It may be a part of a norm's own formula.
         if op.name == "add":
             return self._spelled_out_norm(node)
         if op.name == "mul":
