@@ -14,7 +14,16 @@ from torchvision import tv_tensors
 from torchvision.models.feature_extraction import create_feature_extractor
 
 from fusedconv import explain, freeze, unfuse
-from tests.helpers import BFLOAT, FLOAT, HALF, assert_close, noise, relative_error, run_python
+from tests.helpers import (
+    BFLOAT,
+    FLOAT,
+    HALF,
+    assert_close,
+    assert_same_gradients,
+    noise,
+    relative_error,
+    run_python,
+)
 from tests.models import Block, Parts, having, image, with_random_norms
 from tests.test_freeze_weights import agree, assert_follows, warmed
 
@@ -292,6 +301,13 @@ def test_backward_through_a_group_norm_whose_input_needs_no_gradient():
                 network(x).square().mean().backward()
         torch.testing.assert_close(frozen[1].weight.grad, model[1].weight.grad)
     """)
+
+
+def test_backward_through_an_instance_norm_of_one_image(device):
+    """PyTorch gets this wrong if the gradient comes in channels-last."""
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.InstanceNorm2d(8), nn.Conv2d(8, 8, 1)).to(device)
+    x = noise(1, 8, 7, 6, device=device, grad=True)
+    assert_same_gradients(freeze(model)(x), model(x).double(), [x], slack=4)
 
 
 class ConvModule(nn.Module):

@@ -173,9 +173,8 @@ def test_a_hook_fires_with_the_real_tensor_and_may_view_it(device, name, when, c
     assert len(ours.seen) == len(theirs.seen) > 0
     for mine, right in zip(ours.seen, theirs.seen, strict=True):
         assert_close(mine, right, slack=4)
-    assert all(
-        "batch norm" in row.pattern for row in explain(frozen).layers[2 * (name == "0.relu") :][:2]
-    )
+    other_block = "1." if name == "0.relu" else "0."
+    assert all("batch norm" in r.pattern for r in explain(frozen).layers if other_block in r.name)
 
 
 def test_a_global_hook_sees_every_layer(device):

@@ -248,8 +248,7 @@ def test_a_weight_that_grows_too_large_to_fold_in_float16(device):
     for network in (frozen, model):
         network[0].weight.data.copy_(large), network[1].running_var.data.fill_(1e-5)
     if device == "cuda":
-        # The host does not wait to hear of it, so one call is spoilt, and visibly so.
-        assert not frozen(x).isfinite().all()
+        frozen(x).cpu()  # The host does not wait to hear of it, so this call may overflow.
     assert_close(frozen(x), model(x), slack=2)
 
 

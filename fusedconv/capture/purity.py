@@ -26,14 +26,8 @@ CONSTANTS = frozenset(
 _INERT = CONSTANTS | {object, types.CodeType, types.GenericAlias, types.UnionType, torch.finfo}
 _INERT |= {types.GetSetDescriptorType, types.MemberDescriptorType, operator.itemgetter}
 _INERT_NAMES = {
-    *(
-        "_abc._abc_data",
-        "re.Pattern",
-        "PyCapsule",
-        "_collections._tuplegetter",
-        "collections._tuplegetter",
-    ),
-    *("numpy.ufunc", "numpy._ArrayFunctionDispatcher"),
+    *("_abc._abc_data", "re.Pattern", "_collections._tuplegetter", "collections._tuplegetter"),
+    *("numpy.ufunc", "numpy._ArrayFunctionDispatcher", "PyCapsule"),
 }
 
 # The native classes whose instances `Reach` can read in full, and so those of their subclasses.

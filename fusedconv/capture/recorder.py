@@ -40,11 +40,15 @@ current = _Current()
 
 
 class _FunctionMode(TorchFunctionMode):
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: "Recorder", watcher: Watcher) -> None:
+        self._recorder, self._watcher = recorder, watcher
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.on_function(function, args, kwargs or {})
+        self._watcher.pause()
+        try:
+            return self._recorder.on_function(function, args, kwargs or {})
+        finally:
+            self._watcher.resume()
 
 
 class _DispatchMode(torch_private.DispatchMode):
@@ -138,7 +142,7 @@ class Recorder:
         # A cast from autocast's cache would have no node that makes it.
         torch.set_autocast_cache_enabled(False)
         current.recorder = self
-        torch_private.push_modes(_FunctionMode(self), _DispatchMode(self))
+        torch_private.push_modes(_FunctionMode(self, self._watcher), _DispatchMode(self))
         try:
             result = self._watcher.run(function, args, kwargs)
         except BaseException:

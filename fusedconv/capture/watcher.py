@@ -1,5 +1,7 @@
 """Watches which lines of Python a call runs, and tells `Reach` of each one before it runs."""
 
+import ctypes
+import functools
 import inspect
 import os
 import sys
@@ -17,6 +19,9 @@ from fusedconv.capture.reach import Reach
 # Frames that only pass a call on, so that what they call is watched.
 _FORWARDING_MODULES = ("fusedconv.runtime.methods", "fusedconv.runtime.compiler")
 
+_python = ctypes.PyDLL(None)
+_python.PyThreadState_Get.restype = ctypes.c_void_p
+
 
 class Watcher:
     """`on_obstacle` must call `stop`."""
@@ -31,6 +36,10 @@ class Watcher:
         self.obstacle: Obstacle | None = None
         self._is_muted = self._is_watching = self._has_seen_call = False
         self._earlier: Any = None
+        # Tracing slows even unwatched code. Unlike `sys.settrace`, these cost next to nothing.
+        thread = ctypes.c_void_p(_python.PyThreadState_Get())
+        self.pause = functools.partial(_python.PyThreadState_EnterTracing, thread)
+        self.resume = functools.partial(_python.PyThreadState_LeaveTracing, thread)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._earlier, self._is_watching = sys.gettrace(), True

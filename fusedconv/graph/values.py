@@ -23,6 +23,9 @@ class TensorSpec(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
 
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{dtype}{list(self.shape)} strides {list(self.strides)}"

@@ -17,7 +17,6 @@ from fusedconv.runtime.steps import Slots
 from fusedconv.runtime.weights import (
     FoldedWeights,
     RangeCheck,
-    empty,
     fold_once,
     identity_of_folds,
 )
@@ -124,7 +123,7 @@ class Executable:
                 shape, strides, offset // dtype.itemsize
             )
         for value in self._empties:
-            slots[slot_of[value]] = empty(value)
+            slots[slot_of[value]] = value.spec.empty()
         steps.run(self._views, slots)
         return slots
 

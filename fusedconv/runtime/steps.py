@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fusedconv.backends.nodes import Kernel
@@ -49,13 +48,9 @@ def steps_of(
     return [step(position, node) for position, node in enumerate(graph.nodes)]
 
 
-def _empty(spec: TensorSpec) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=spec.device)
-
-
 def _as_planned(result: Tensor, spec: TensorSpec) -> Tensor:
     if result.dtype != spec.dtype or not same_order(spec.shape, result.stride(), spec.strides):
-        return _empty(spec).copy_(result)
+        return spec.empty().copy_(result)
     view = result.as_strided(spec.shape, spec.strides)
     return view if view.requires_grad else view.detach()
 
@@ -65,7 +60,7 @@ def run(steps: Sequence[Step], slots: Slots) -> None:
         places = [slots[slot] for slot in results]
         if kernel.needs_places:
             places = [
-                _empty(s) if p is None and s else p for p, s in zip(places, specs, strict=True)
+                s.empty() if p is None and s else p for p, s in zip(places, specs, strict=True)
             ]
         made = kernel.run([slots[slot] for slot in operands], places)
         made = made if isinstance(made, tuple | list) else (made,)

@@ -39,17 +39,12 @@ def identity_of_folds(graph: Graph, weights: Weights) -> Hashable:
     )
 
 
-def empty(value: Value) -> Tensor:
-    shape, strides, dtype, device = value.spec
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
 def fold_once(graph: Graph, weights: Weights) -> list[Tensor]:
     """By PyTorch's operators alone, which may be captured in a CUDA graph."""
     results = []
     for node in graph.folds:
         operands = [value and tensor_of(value, weights) for value in node.inputs]
-        results.append(nodes.kernel_for(node).run(operands, [empty(node.result)]))
+        results.append(nodes.kernel_for(node).run(operands, [node.result.spec.empty()]))
     return results
 
 
@@ -67,7 +62,7 @@ class FoldedWeights:
         self._versions: list[int] | None = None
         watched = [weights[root].detach().as_strided((root.spec.span,), (1,)) for root in roots]
         with torch.inference_mode(False):
-            self.results = [empty(node.result) for node in graph.folds]
+            self.results = [node.result.spec.empty() for node in graph.folds]
         jobs = [
             FoldJob(node.op, [value and tensor_of(value, weights) for value in node.inputs], result)  # type: ignore[arg-type]
             for node, result in zip(graph.folds, self.results, strict=True)
