@@ -36,7 +36,7 @@ class Facts(NamedTuple):
 def facts_of(operator: Operator) -> Facts:
     schema, tags = torch_private.schema_of(operator), operator.tags
     namespace, name = schema.name.split("::")
-    target = _PLAIN_VIEWS.get(operator, operator)
+    target: Any = _PLAIN_VIEWS.get(operator, operator)
     is_composite = torch_private.is_composite(operator)
     if not is_composite and namespace not in ("aten", "fusedconv"):
         raise Obstacle(f"calls the operator {schema.name}")

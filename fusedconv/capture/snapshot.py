@@ -50,11 +50,12 @@ class Snapshot:
 
     def comparison(self) -> Callable[[], bool]:
         """Says whether all that has been read so far is still the same."""
-        size = sum(map(len, (self._attributes, self._entries, self._tables, self._collections)))
+        size = len(self._attributes) + len(self._entries)
+        size += len(self._tables) + len(self._collections)
         if self._sealed is None or self._sealed[0] != size:
             entries, tables, unread = self._entries.copy(), [], (None, None, _UNREAD)
             for identity, (table, keys) in self._tables.items():
-                items = []
+                items: list[Any] = []
                 for key in keys:
                     items += key, entries.pop((identity, key), unread)[2]
                 tables.append((table, items))

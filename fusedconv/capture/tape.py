@@ -128,8 +128,8 @@ class Tape:
         if facts.name == "lift_fresh":  # A tensor made of Python's numbers.
             source = self._add_weight(args[0].clone())
             self.graph.literals.add(source)
-            self._bind(args[0], result := Value(source.spec), False)
-            self.graph.nodes.append(Node(Copy(), (source,), (result,)))
+            self._bind(args[0], made := Value(source.spec), False)
+            self.graph.nodes.append(Node(Copy(), (source,), (made,)))
             return args[0]
         operators.check(facts, args, kwargs)
         call, tensors = self._as_call(facts, args, kwargs)
@@ -152,7 +152,7 @@ class Tape:
         if unreal and is_fragile:
             self.fill_placeholders()
             unreal = []
-        result = None
+        result: Any = None
         if facts.name == "convolution" and self._defers:
             result = operators.empty_convolution(*args)
         is_unreal = bool(unreal) or result is not None
@@ -189,7 +189,7 @@ class Tape:
                 if torch_private.share_memory(item, tensor):
                     start = (source.offset - tensor.storage_offset()) * source.spec.dtype.itemsize
                     value.base = source.root
-                    value.offset = item.storage_offset() + start // item.element_size()
+                    value.offset = int(item.storage_offset() + start // item.element_size())
             results.append(value)
         for position in call.written if is_unreal else ():
             self._note_placeholder(tensors[position], values[position])
@@ -208,5 +208,5 @@ class Tape:
                 self._note_placeholder(tensor, value)
 
     def _note_placeholder(self, tensor: Tensor, value: Value) -> None:
-        place = weakref.ref(tensor.untyped_storage()), tensor.storage_offset() - value.offset
+        place = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset()) - value.offset
         self._placeholders.setdefault(value.root, place)

@@ -132,7 +132,7 @@ class _Layouts:
         inputs, y = node.inputs, node.results[0] if node.results else None
         is_free = y is not None and not op.written and y not in self._pinned
         is_image = y is not None and is_free and len(y.spec.shape) == 4
-        strides = None
+        strides: tuple[int, ...] | None = None
         if y and is_image and op.name == "convolution":
             channels_last = self._wants_channels_last(*inputs[:2])
             node.inputs = *(self._image(v, channels_last) for v in inputs[:2]), *inputs[2:]

@@ -1,6 +1,6 @@
 """Replaces the recorded operators that the later passes understand with our own kinds of node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusedconv.activations import IDENTITY, Activation
@@ -11,7 +11,7 @@ from fusedconv.graph.values import Value
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 
 
-def _pair(values: list[int]) -> Pair:
+def _pair(values: Sequence[int]) -> Pair:
     return values[0], values[-1]
 
 
@@ -134,7 +134,7 @@ class _Recogniser:
                 node.op, node.results = MaxPool(window), (y,)
 
 
-_POOL = (None, None, [], [0], [1], False)  # The defaults of max_pool2d_with_indices.
+_POOL: Any = (None, None, [], [0], [1], False)  # The defaults of max_pool2d_with_indices.
 
 
 def _scales_channels(vector: Any, x: Any, node: Node) -> bool:
@@ -146,7 +146,8 @@ def _scales_channels(vector: Any, x: Any, node: Node) -> bool:
 
 
 def recognise(graph: Graph) -> Graph:
-    recogniser, nodes = _Recogniser(graph), []
+    recogniser = _Recogniser(graph)
+    nodes: list[Node] = []
     for node in graph.nodes:
         if type(node.op) is Call and node.inputs and node.results and node.result:
             nodes += recogniser.replace(node, node.op)

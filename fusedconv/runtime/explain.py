@@ -166,7 +166,8 @@ def explain(model: nn.Module) -> Report:
     if not events:
         return Report(tuple(Layer(*row) for row in predict(model)))
     in_python = {name: f"its {method} {how}" for name, method, how in events if type(how) is str}
-    plans, ran = [], {}
+    plans = []
+    ran: dict[str, Layer] = {}
     for prefix, method, plan in events:
         if type(plan) is Plan:
             plans.append(_report_plan(prefix, method, plan))

@@ -194,7 +194,8 @@ def restore(options: Options, dtype: Any, create: Callable[..., nn.Module], args
 
 
 def _reduce(module: Any, protocol: Any) -> Any:
-    create, args, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+    cls: Any = type(module)
+    create, args, *rest = cls.__reduce_ex__(module, max(protocol, 2))
     return restore, (vars(module).options, vars(module).dtype, create, args), *rest
 
 
@@ -226,7 +227,7 @@ def _refuse_script(module: nn.Module) -> NoReturn:
     )
 
 
-_HELPERS = {
+_HELPERS: dict[str, Any] = {
     "__reduce_ex__": _reduce,
     "__prepare_scriptable__": _refuse_script,
     "_replicate_for_data_parallel": _replicate,

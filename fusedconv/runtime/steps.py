@@ -57,7 +57,7 @@ def _as_planned(result: Tensor, spec: TensorSpec) -> Tensor:
 
 def run(steps: Sequence[Step], slots: Slots) -> None:
     for kernel, operands, results, specs, spent in steps:
-        places = [slots[slot] for slot in results]
+        places: Any = [slots[slot] for slot in results]
         if kernel.needs_places:
             places = [
                 s.empty() if p is None and s else p for p, s in zip(places, specs, strict=True)
@@ -71,6 +71,6 @@ def run(steps: Sequence[Step], slots: Slots) -> None:
                 result = _as_planned(result, spec)
             if slot:
                 slots[slot] = result
-        made = places = place = result = None
+        made = places = place = result = None  # Or a spent tensor would outlive the next step.
         for slot in spent:
             slots[slot] = None

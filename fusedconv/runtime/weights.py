@@ -31,7 +31,7 @@ def _identity(value: Any, weights: Weights) -> Hashable:
     return id(tensor), tensor.data_ptr(), value.offset, value.spec
 
 
-def identity_of_folds(graph: Graph, weights: Weights) -> Hashable:
+def identity_of_folds(graph: Graph, weights: Weights) -> tuple[Any, ...]:
     """The same for two graphs that can share their folded weights, while the tensors live."""
     return tuple(
         (node.op, node.result.spec, *[_identity(value, weights) for value in node.inputs])

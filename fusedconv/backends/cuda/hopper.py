@@ -180,7 +180,9 @@ class HopperRunner:
         """`into` takes the result, and may be the residual. `next_into` takes the follower's."""
         addresses, _copies = self._addresses(operands)
         y = empty(*self._y) if into is None else into
-        next_y = self._next_y and (empty(*self._next_y) if next_into is None else next_into)
+        next_y = next_into if self._next_y else None
+        if self._next_y and next_y is None:
+            next_y = empty(*self._next_y)
         moments = empty(*self._moments) if self._moments else None
         results = elementwise.addresses(y, next_y, moments)
         self._launch(current_stream(self._device), addresses + self._absent + results)
