@@ -40,8 +40,8 @@ __device__ uint64_t hash_samples(const WatchedTensor& tensor) {
 
 __global__ void __launch_bounds__(kThreads) sample_weights_kernel(const RefoldParams p) {
   __shared__ uint64_t hashes[kThreads / 32];
+  const WatchedTensor tensor = p.watched[blockIdx.x];  // No kernel writes this table.
   await_earlier_kernels();
-  const WatchedTensor tensor = p.watched[blockIdx.x];
   const uint64_t before = threadIdx.x == 0 ? *tensor.fingerprint : 0;
   uint64_t hash = tensor.item_bytes == 2   ? hash_samples<uint16_t>(tensor)
                   : tensor.item_bytes == 4 ? hash_samples<uint32_t>(tensor)

@@ -74,7 +74,7 @@ def test_code_that_cannot_be_recorded_runs_in_python_and_harms_nothing(forward):
     frozen = check(model, "cuda")
     for sign in (1, -1):
         assert_same_outputs(frozen, model, sign * image("cuda").abs())
-    assert not plans_of(frozen)
+    assert "" in explain(frozen).in_python
     assert len(frozen.calls) == (5 if forward is counts else 0)
 
 

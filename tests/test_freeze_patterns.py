@@ -260,6 +260,7 @@ def test_max_pooling_breaks_ties_as_pytorch_does(device, pool, dtype, create_gra
 @pytest.mark.gpu
 def test_max_pooling_uses_our_kernel():
     frozen, x = freeze(nn.MaxPool2d(3, 2, 1)), image("cuda", layout=NHWC)
+    frozen(x)
     (name,) = kernels_run_by(lambda: frozen(x))
     assert "fusedconv" in name
 

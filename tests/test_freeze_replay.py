@@ -491,6 +491,31 @@ def test_a_pure_forward_is_one_plan(device, body):
     assert len(explain(frozen).plans) == 1 and not explain(frozen).in_python
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = len(y.unbind(2))",
+        "n = len(y.split(4, 3))",
+        "n = y.squeeze().dim()",
+        "z = y.transpose(2, 3)\nn = z.contiguous() is z",
+        "try: y, n = F.max_pool2d(y, 5), 0\nexcept RuntimeError: n = 1",
+        "try: y, n = y.view(2, 8, 42), 0\nexcept RuntimeError: n = 1",
+        "try: y, n = y.unflatten(2, (2, 3)), 0\nexcept RuntimeError: n = 1",
+    ],
+)
+def test_a_forward_that_learns_of_sizes_without_asking_may_take_another_path(body):
+    source = f"{body}\nif G and n != G[0]: calls.append(1)\nreturn y * (n + 1), n"
+    model, names = build(source, "G, calls = [], []")
+    x, small = image("cpu"), noise(2, 8, 1, 3)
+    names["G"].append(model(x)[1])
+    frozen = freeze(model)
+    for given in (x, x, small, small, small, x):
+        before = len(names["calls"])
+        ours = frozen(given)
+        assert len(names["calls"]) - before == (given is small)
+        assert_same_leaves(ours, model(given))
+
+
 def test_the_children_of_an_impure_forward_get_plans_of_their_own(device):
     model = build("m.n += 1\nreturn m.b(m.a(x))", "m.n = 0")[0]
     model.a, model.b = Block(), Block()

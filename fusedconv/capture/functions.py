@@ -15,12 +15,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+SIZE_QUERIES = _names("shape size numel nelement __len__ stride is_contiguous nbytes")
 # They answer from what a plan's signature and guards cover, and never from a tensor's values.
-_QUERIES = _names(
-    "shape size dim ndim ndimension numel nelement __len__ stride is_contiguous dtype type device "
-    "get_device layout is_cuda is_cpu is_meta is_mps is_xpu is_xla is_sparse is_nested is_mkldnn "
-    "is_quantized is_neg is_conj is_floating_point is_complex element_size itemsize nbytes names "
-    "requires_grad result_type promote_types"
+_QUERIES = SIZE_QUERIES | _names(
+    "dim ndim ndimension dtype type device get_device layout is_cuda is_cpu is_meta is_mps is_xpu "
+    "is_xla is_sparse is_nested is_mkldnn is_quantized is_neg is_conj is_floating_point is_complex "
+    "element_size itemsize names requires_grad result_type promote_types"
 )
 _MODE_SWITCHES = _names("_set_grad_enabled _enter_autocast _exit_autocast")
 CASTS = _names("to type type_as float double half bfloat16")
@@ -98,6 +98,8 @@ def check_arguments(name: str, args: Any, kwargs: Any, touch: Callable[[Tensor],
 
 
 def check_result(name: str, result: Any) -> None:
+    if type(result) is Tensor:
+        return
     items = result if isinstance(result, tuple | list) else (result,)
     is_tensors = all(item is None or isinstance(item, Tensor) for item in items)
     if not is_tensors and name not in _QUERIES and name not in _MODE_SWITCHES:

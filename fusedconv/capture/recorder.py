@@ -17,9 +17,12 @@ from fusedconv.capture.outputs import Step, Template
 from fusedconv.capture.purity import Obstacle
 from fusedconv.capture.reach import Reach
 from fusedconv.capture.tape import Compute, Tape
+from fusedconv.capture.transcript import Exchange, Transcript, answer_of
 from fusedconv.capture.watcher import Watcher, located
 from fusedconv.graph.graph import Graph
 from fusedconv.graph.values import Value
+
+_DIVERGED = "gets other answers from PyTorch at this size"
 
 
 class Recording(NamedTuple):
@@ -30,6 +33,7 @@ class Recording(NamedTuple):
     result: Any = None
     graph: Graph | None = None
     template: Template | None = None  # Takes the graph's inputs, and then its outputs.
+    transcript: Transcript | None = None  # If it may hold for other sizes.
 
 
 class _Current(threading.local):
@@ -60,18 +64,32 @@ class _DispatchMode(torch_private.DispatchMode):
 
 
 class Recorder:
-    """`names` has the modules' names by their `id`, and the empty one for the module called."""
+    """`names` has the modules' names by their `id`, and the empty one for the module called.
+
+    With a transcript for `known`, it follows that instead of watching the Python.
+    """
 
     def __init__(
-        self, reach: Reach, arguments: Arguments, names: Mapping[int, str], compute: Compute
+        self,
+        known: Reach | Transcript,
+        arguments: Arguments,
+        names: Mapping[int, str],
+        compute: Compute,
     ) -> None:
-        self._reach, self._arguments, self._names = reach, arguments, names
+        self._reach = reach = known if isinstance(known, Reach) else known.reach
+        self._arguments, self._names = arguments, names
         self._is_differentiated = torch.is_grad_enabled() and any(
             tensor.requires_grad for tensor in arguments.tensors
         )
         self._tape = Tape(arguments.tensors, reach.objects, self._is_differentiated, compute)
         self._watcher = Watcher(reach, self._is_differentiated, self._detach)
         self._casts = False
+        self._layer: str | None = None
+        self._exchanges: list[Exchange] = []
+        self._holds_for_other_sizes = True
+        self._expected = None if isinstance(known, Reach) else iter(known.exchanges)
+        for weight in () if isinstance(known, Reach) else known.weights:
+            self._tape.value_of(weight)
         self._had_cast_cache = torch.is_autocast_cache_enabled()
 
     def reach(self, owner: Any, *names: str) -> None:
@@ -86,7 +104,7 @@ class Recorder:
         if not self._watcher.obstacle:
             try:
                 name = functions.name_of(function)
-                functions.check_arguments(name, args, kwargs, self._tape.value_of)
+                expected = self._begin_exchange(function, name, args, kwargs)
             except Obstacle as obstacle:
                 self._give_up(obstacle)
         if self._watcher.obstacle:
@@ -94,24 +112,49 @@ class Recorder:
         is_cast = name in functions.CASTS
         is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         self._casts = is_autocast and not is_cast
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            self._holds_for_other_sizes = False
+            if expected:
+                self._give_up(Obstacle(_DIVERGED))
+            raise
         try:
             functions.check_result(name, result)
             if is_cast and result is args[0]:
                 self._tape.keep_precision(result)
+            exchange = Exchange(function, self._layer, answer_of(result, args, kwargs))
+            if expected and exchange != expected:
+                raise Obstacle(_DIVERGED)
+            self._exchanges.append(exchange)
         except Obstacle as obstacle:
             self._give_up(obstacle)
         return result
 
+    def _begin_exchange(self, function: Any, name: str, args: Any, kwargs: Any) -> Exchange | None:
+        if self._expected is not None:
+            expected = next(self._expected, None)
+            if expected is None or expected.function != function:
+                raise Obstacle(_DIVERGED)
+            self._layer = expected.layer
+            return expected
+        functions.check_arguments(name, args, kwargs, self._tape.value_of)
+        if (
+            name in functions.SIZE_QUERIES
+            and id(args[0] if args else None) not in self._reach.objects
+        ):
+            self._holds_for_other_sizes = False
+        modules = self._watcher.modules
+        self._layer = self._names.get(id(modules[-1])) if modules else ""
+        return None
+
     def on_operator(self, mode: _DispatchMode, operator: Any, args: Any, kwargs: Any) -> Any:
         with torch_private.without_function_modes():
             if not self._watcher.obstacle:
-                modules = self._watcher.modules
-                layer = self._names.get(id(modules[-1])) if modules else ""
                 try:
                     if operators.facts_of(operator).is_composite:
                         return torch_private.run_composite(operator, mode, args, kwargs)
-                    return self._tape.run(operator, args, kwargs, layer, self._casts)
+                    return self._tape.run(operator, args, kwargs, self._layer, self._casts)
                 except Obstacle as obstacle:
                     self._give_up(obstacle)
             return operator(*args, **kwargs)
@@ -144,7 +187,10 @@ class Recorder:
         current.recorder = self
         torch_private.push_modes(_FunctionMode(self, self._watcher), _DispatchMode(self))
         try:
-            result = self._watcher.run(function, args, kwargs)
+            if self._expected is None:
+                result = self._watcher.run(function, args, kwargs)
+            else:
+                result = function(*args, **kwargs)
         except BaseException:
             self._detach(Obstacle("raises an exception"))
             raise
@@ -159,10 +205,16 @@ class Recorder:
                 given = {id(container) for container in self._arguments.containers}
                 template = Template(result, self._tensor_step, self._reach.objects, given)
                 self._check_outputs()
-                return Recording(tape.weights, graph=tape.graph, template=template)
+                return Recording(tape.weights, None, None, tape.graph, template, self._transcript())
             except Obstacle as obstacle:
                 self._detach(obstacle)
         return Recording(tape.weights, str(self._watcher.obstacle), result)
+
+    def _transcript(self) -> Transcript | None:
+        if not self._holds_for_other_sizes:
+            return None
+        weights = [weight for weight in self._tape.weights if id(weight) in self._reach.objects]
+        return Transcript(self._exchanges, self._reach, weights)
 
     def _check_no_effects(self, after: Arguments, modes: Any) -> None:
         before, reach = self._arguments, self._reach

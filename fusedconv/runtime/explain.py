@@ -11,8 +11,8 @@ from fusedconv.graph.graph import Node
 from fusedconv.graph.ops import Call, Conv, Joined
 from fusedconv.rewrite.prediction import predict
 from fusedconv.runtime import methods
+from fusedconv.runtime.executable import Executable
 from fusedconv.runtime.freeze import check_model
-from fusedconv.runtime.planner import Plan
 
 _ALONE = "nothing that can be fused has its output to itself"
 
@@ -109,7 +109,7 @@ def _is_within(name: str, parent: str) -> bool:
     return not parent or f"{name}.".startswith(f"{parent}.")
 
 
-def _last_events(names: dict[nn.Module, str]) -> list[tuple[str, str, Plan | str]]:
+def _last_events(names: dict[nn.Module, str]) -> list[tuple[str, str, Executable | str]]:
     """Those of the last call of the model, or of each part that has been called by itself since."""
     found = ((methods.attributes_of(module), name) for module, name in names.items())
     calls = [(each.last_call, name) for each, name in found if each is not None and each.last_call]
@@ -143,11 +143,11 @@ def _convolutions(node: Node, kernel: Kernel, prefix: str) -> Iterator[Layer]:
         yield Layer(_join(prefix, node.layers[0]), None, reason, kernel.name, None)
 
 
-def _report_plan(prefix: str, method: str, plan: Plan) -> PlanReport:
-    graph, why_uncaptured = plan.executable.graph, plan.executable.why_uncaptured
+def _report_plan(prefix: str, method: str, plan: Executable) -> PlanReport:
+    graph, why_uncaptured = plan.graph, plan.why_uncaptured
     launches = tuple(
         Launch(str(node.op), tuple(_join(prefix, n) for n in node.layers), *kernel[1:3])
-        for node, kernel in zip(graph.nodes, plan.executable.kernels, strict=True)
+        for node, kernel in zip(graph.nodes, plan.kernels, strict=True)
         if not node.is_view
     )
     return PlanReport(
@@ -169,9 +169,9 @@ def explain(model: nn.Module) -> Report:
     plans = []
     ran: dict[str, Layer] = {}
     for prefix, method, plan in events:
-        if type(plan) is Plan:
+        if type(plan) is Executable:
             plans.append(_report_plan(prefix, method, plan))
-            for step in zip(plan.executable.graph.nodes, plan.executable.kernels, strict=True):
+            for step in zip(plan.graph.nodes, plan.kernels, strict=True):
                 for layer in _convolutions(*step, prefix):
                     ran.setdefault(layer.name, layer)
 

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedconv.capture.recorder import current
-from fusedconv.runtime.planner import Options, Plan, Planner
+from fusedconv.runtime.executable import Executable
+from fusedconv.runtime.planner import Options, Planner
 
 OWN_FORWARD = "_unplanned_forward"  # Where a forward that the instance had already is kept.
 _clock = itertools.count()
@@ -28,8 +29,8 @@ _clock = itertools.count()
 
 class LastCall(NamedTuple):
     time: int
-    # Each module that it reached from Python, with the method's name and its plan or the obstacle.
-    events: dict[tuple[nn.Module, str, Plan | str], None]
+    # Each module that it reached from Python, with the method's name and what ran, or an obstacle.
+    events: dict[tuple[nn.Module, str, Executable | str], None]
 
 
 class _Thread(threading.local):

@@ -1,5 +1,6 @@
 """Keeps one method's plans: finds the one for a call, records it, or says why there is none."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Hashable
@@ -17,6 +18,7 @@ from fusedconv.capture.outputs import Template
 from fusedconv.capture.purity import Obstacle
 from fusedconv.capture.reach import Reach
 from fusedconv.capture.recorder import Recorder, Recording
+from fusedconv.capture.transcript import Transcript
 from fusedconv.graph.graph import Graph
 from fusedconv.runtime.executable import Executable, Overflow
 from fusedconv.runtime.weights import RangeCheck
@@ -25,6 +27,8 @@ from fusedconv.runtime.workspace import Workspaces
 MOST_PLANS = 32
 _log = logging.getLogger("fusedconv")
 _clock = itertools.count()
+# Hears of each executable that a call runs, and of why its Python ran.
+Report = Callable[[Executable | str], None]
 
 
 class Options(NamedTuple):
@@ -40,6 +44,7 @@ class Plan:
     guards: Guards
     executable: Executable
     template: Template
+    transcript: Transcript | None
     last_used: int = field(default_factory=_clock.__next__)
 
     def run(self, tensors: list[Tensor]) -> Any:
@@ -52,6 +57,7 @@ class _Refusal:
 
     guards: Guards
     reason: str
+    transcript: None = None
     last_used: int = field(default_factory=_clock.__next__)
 
 
@@ -124,14 +130,13 @@ class Planner:
         self._forget()
         self._patience.wasted("reads something that keeps changing")
 
-    def call(self, args: Any, kwargs: Any, report: Callable[[Plan | str], None]) -> Any:
-        """Reports the plan that runs the call, or why Python does."""
+    def call(self, args: Any, kwargs: Any, report: Report) -> Any:
         try:
             key, arguments = _key_and_arguments(args, kwargs)
             plan = self._find(key, arguments)
             if plan is not None:
                 result = plan.run(arguments.tensors)
-                report(plan)
+                report(plan.executable)
                 return result
             reason = None
         except Overflow:
@@ -174,8 +179,13 @@ class Planner:
                 is_differentiated=differentiated,
             )
 
-    def _compute(self, graph: Graph, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        return self._executable(graph, weights, False).run(inputs)
+    def _compute(self, report: Report, graph: Graph, *weights_and_inputs: Any) -> list[Tensor]:
+        """Runs what was recorded before an obstacle, once."""
+        weights, inputs = weights_and_inputs
+        executable = self._executable(graph, weights, False)
+        executable.why_uncaptured = "it is only the part before an obstacle"
+        report(executable)
+        return executable.run(inputs)
 
     def _remember(self, key: Hashable, sizes: Any, entry: Plan | _Refusal) -> None:
         known = self._known.copy()
@@ -186,16 +196,31 @@ class Planner:
             del known[min(known, key=lambda each: known[each].last_used)]
         self._known = known
 
-    def _record(self, key: Any, arguments: Arguments, args: Any, kwargs: Any, report: Any) -> Any:
-        module, earlier = self._module, self._reach
-        reach = earlier.copy() if earlier else Reach()
-        members = module.named_modules() if isinstance(module, nn.Module) else ()
-        recorder = Recorder(reach, arguments, {id(m): name for name, m in members}, self._compute)
+    def _starting_point(self, key: Hashable) -> Reach | Transcript:
+        plans = [each for (theirs, sizes), each in self._known.items() if theirs == key and sizes]
+        if plans and plans[-1].transcript and plans[-1].guards.hold():
+            return plans[-1].transcript
+        earlier = self._reach
+        return earlier.copy() if earlier else Reach()
+
+    def _record(
+        self, key: Any, arguments: Arguments, args: Any, kwargs: Any, report: Report
+    ) -> Any:
+        module, known = self._module, self._starting_point(key)
+        reach = known if isinstance(known, Reach) else known.reach
+        members = module.named_modules() if isinstance(module, nn.Module) and known is reach else ()
+        names = {id(member): name for name, member in members}
+        recorder = Recorder(known, arguments, names, functools.partial(self._compute, report))
         recorder.reach(module, *torch_private.MODULE_ATTRIBUTES, *self._names)
         recording = recorder.record(self._function, args, kwargs)
         guards = Guards(reach.snapshot.comparison(), reach.objects, recording.weights)
         if recording.obstacle:
-            self._refuse(key, guards, recording.obstacle, report)
+            if known is reach:
+                self._refuse(key, guards, recording.obstacle)
+            else:
+                for entry in self._known.values():
+                    entry.transcript = None  # The next call is watched.
+            report(recording.obstacle)
             return recording.result
         try:
             plan = self._plan(recording, guards, _is_differentiated(arguments))
@@ -210,7 +235,7 @@ class Planner:
             if not (plan.executable.graph.device.type == "cuda" and torch_private.is_capturing()):
                 self._reach = reach
                 self._remember(key, arguments.sizes, plan)
-            report(plan)
+            report(plan.executable)
             return result
         # The Python has just proved harmless, so it may run again, and raise the model's own error.
         result = self._function(*args, **kwargs)
@@ -218,17 +243,17 @@ class Planner:
             raise RuntimeError(
                 f"FUSEDCONV_STRICT forbids plain PyTorch, but a plan failed: {failure}"
             )
-        self._refuse(key, guards, f"has a plan that failed ({failure})", report)
+        self._refuse(key, guards, reason := f"has a plan that failed ({failure})")
+        report(reason)
         return result
 
     def _plan(self, recording: Recording, guards: Guards, is_differentiated: bool) -> Plan:
         assert recording.graph and recording.template
         executable = self._executable(recording.graph, recording.weights, is_differentiated)
-        return Plan(guards, executable, recording.template)
+        return Plan(guards, executable, recording.template, recording.transcript)
 
-    def _refuse(self, key: Hashable, guards: Guards, reason: str, report: Any) -> None:
+    def _refuse(self, key: Hashable, guards: Guards, reason: str) -> None:
         if guards.hold():
             self._remember(key, None, _Refusal(guards, reason))
         else:
             self._patience.failed(reason)
-        report(reason)
