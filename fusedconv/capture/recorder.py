@@ -139,10 +139,7 @@ class Recorder:
             self._layer = expected.layer
             return expected
         functions.check_arguments(name, args, kwargs, self._tape.value_of)
-        if (
-            name in functions.SIZE_QUERIES
-            and id(args[0] if args else None) not in self._reach.objects
-        ):
+        if name in functions.SIZE_QUERIES and not (args and id(args[0]) in self._reach.objects):
             self._holds_for_other_sizes = False
         modules = self._watcher.modules
         self._layer = self._names.get(id(modules[-1])) if modules else ""

@@ -16,7 +16,7 @@ from fusedconv import torch_private
 from fusedconv.capture import operators
 from fusedconv.capture.arguments import check_tensor
 from fusedconv.capture.operators import Facts
-from fusedconv.capture.purity import Obstacle
+from fusedconv.capture.purity import CONSTANTS, Obstacle
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import covers
 from fusedconv.graph.ops import Call, Copy, Operand
@@ -24,6 +24,16 @@ from fusedconv.graph.values import Value, describe
 
 # Takes a graph, its weights and its inputs, and returns its outputs.
 Compute = Callable[[Graph, list[Tensor], list[Tensor]], list[Tensor]]
+
+
+def _mark(argument: Any, tensors: list[Tensor]) -> Any:
+    """Moves each tensor in `argument` to `tensors`, and leaves an `Operand` in its place."""
+    if type(argument) in (list, tuple):
+        return [item if type(item) is int else _mark(item, tensors) for item in argument]
+    if isinstance(argument, Tensor):
+        tensors.append(argument)
+        return Operand(len(tensors) - 1)
+    return argument
 
 
 class Tape:
@@ -89,26 +99,17 @@ class Tape:
     def _as_call(self, facts: Facts, args: Any, kwargs: Any) -> tuple[Call, list[Tensor]]:
         tensors: list[Tensor] = []
         written: list[int] = []
-
-        def mark(argument: Any) -> Any:
-            if isinstance(argument, Tensor):
-                tensors.append(argument)
-                return Operand(len(tensors) - 1)
-            return [mark(a) for a in argument] if type(argument) in (list, tuple) else argument
-
         marked = []
         for name, argument in (*zip(facts.argument_names, args, strict=False), *kwargs.items()):
             first = len(tensors)
-            marked.append(mark(argument))
+            marked.append(argument if type(argument) in CONSTANTS else _mark(argument, tensors))
             if name in facts.written:
                 written += range(first, len(tensors))
-        # It refers to itself, and would keep the tensors for the collector.
-        mark = None  # type: ignore[assignment]
         count = 2 if facts.name == "_reshape_alias" else len(args)
         keywords = dict(zip(kwargs, marked[len(args) :], strict=True))
         strides = tuple([tensor.stride() for tensor in tensors])
-        call = Call(facts.target, tuple(marked[:count]), keywords, strides, facts.name)
-        return call._replace(written=tuple(written)) if written else call, tensors
+        arguments = tuple(marked[:count]), keywords
+        return Call(facts.target, *arguments, strides, facts.name, False, tuple(written)), tensors
 
     def _check_gradients(self, facts: Facts, tensors: list[Tensor], values: list[Value]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
@@ -135,14 +136,15 @@ class Tape:
         call, tensors = self._as_call(facts, args, kwargs)
         values = [self.value_of(tensor) for tensor in tensors]
         self._check_gradients(facts, tensors, values)
-        changed = values[:1] if facts.reshapes_in_place else [values[i] for i in call.written]
-        if any(value.root not in self.latest for value in changed):
-            raise Obstacle("writes to its input, or to a tensor of the model")
+        roots = [value.base or value for value in values]
+        for position in (0,) if facts.reshapes_in_place else call.written:
+            if roots[position] not in self.latest:
+                raise Obstacle("writes to its input, or to a tensor of the model")
         offset = tensors[0].storage_offset() if facts.name == "as_strided" else 0
         if facts.name == "as_strided" and values[0].root not in self.latest and args[3:]:
             raise Obstacle("uses as_strided with an offset on its input")
 
-        unreal = [value for value in values if value.root in self._placeholders]
+        unreal = [v for v, root in zip(values, roots, strict=True) if root in self._placeholders]
         # A false index could crash the device.
         is_fragile = facts.checks_values or (
             any(not v.spec.dtype.is_floating_point for v in unreal)
@@ -166,7 +168,7 @@ class Tape:
         results = self._results(call, tensors, values, result, is_unreal)
         if not call.written and any(value and value.base for value in results):
             call = call._replace(is_view=True)
-        may_narrow = casts and not any(value.root in self._exact for value in values)
+        may_narrow = casts and self._exact.isdisjoint(roots)
         layers = () if layer is None else (layer,)
         self.graph.nodes.append(Node(call, tuple(values), results, layers, may_narrow))
         return result

@@ -15,7 +15,8 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, int, 
 
 def same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:
     """Whether two sets of strides put every element in the same place."""
-    return all(size == 1 or a == b for size, a, b in zip(shape, strides, others, strict=True))
+    triples = zip(shape, strides, others, strict=True)
+    return strides == others or all(size == 1 or a == b for size, a, b in triples)
 
 
 def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -53,6 +54,7 @@ def dense_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(dense)
 
 
+@functools.lru_cache(4096)
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return same_order(shape, strides, dense_like(shape, strides))
 
@@ -60,5 +62,5 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def covers(value: Value) -> bool:
     """Whether it has each element of its root, once."""
     own, root = value.spec, value.root.spec
-    is_alike = (own.count, own.dtype, value.offset) == (root.count, root.dtype, 0)
-    return is_alike and is_dense(*own[:2]) and is_dense(*root[:2])
+    is_alike = own == root or (own.count, own.dtype) == (root.count, root.dtype)
+    return is_alike and value.offset == 0 and is_dense(*own[:2]) and is_dense(*root[:2])

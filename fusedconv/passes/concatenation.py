@@ -38,6 +38,9 @@ def _distributed(cat: Node, norm: Node, activation: Node | None) -> list[Node]:
 
 
 def distribute_norms(graph: Graph) -> Graph:
+    cats = [node for node in graph.nodes if type(node.op) is Call and node.op.name == "cat"]
+    if not cats:
+        return graph
     users, producers, pinned = graph.users(), graph.producers(), graph.pinned()
 
     def sole_user(value: Value) -> Any:
@@ -48,11 +51,8 @@ def distribute_norms(graph: Graph) -> Graph:
             else None
         )
 
-    def joins_convolutions(node: Node) -> bool:
-        op = node.op
-        if type(op) is not Call or op.name != "cat" or op.args[1:] not in ((1,), (-3,)):
-            return False
-        return all(
+    def joins_convolutions(node: Any) -> bool:
+        return node.op.args[1:] in ((1,), (-3,)) and all(
             value in producers
             and type(producers[value].op) is Conv
             and len(users[value]) == 1
@@ -61,7 +61,7 @@ def distribute_norms(graph: Graph) -> Graph:
         )
 
     replaced: dict[Node, list[Node]] = {}
-    for cat in filter(joins_convolutions, graph.nodes):
+    for cat in filter(joins_convolutions, cats):
         norm = sole_user(cat.result)
         if norm and type(norm.op) is Norm and norm.result not in pinned:
             after = sole_user(norm.result)

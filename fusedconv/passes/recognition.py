@@ -9,6 +9,14 @@ from fusedconv.graph.ops import Call, Conv, Copy, MaxPool, Norm, Pair, Window
 from fusedconv.graph.values import Value
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
+_RECOGNISED = {
+    "add",
+    "mul",
+    "convolution",
+    "conv_bias_act",
+    "max_pool2d_with_indices",
+    *_BATCH_NORMS,
+}
 
 
 def _pair(values: Sequence[int]) -> Pair:
@@ -104,7 +112,7 @@ class _Recogniser:
         if name in ("_to_copy", "clone"):
             if x.spec.device == y.spec.device and not op.kwargs.get("pin_memory"):
                 node.op = Copy()
-        elif not _is_feature_map(y):
+        elif name not in _RECOGNISED or not _is_feature_map(y):
             return
         elif name in ("add", "mul", *_BATCH_NORMS):
             if norm := self._norm(node, op):
