@@ -46,6 +46,7 @@ class Graph:
     replayed: slice = field(default_factory=lambda: slice(0, 0))  # Nodes with fixed addresses.
     offsets: dict[Value, int] = field(default_factory=dict)  # In the arena, in bytes.
     arena_bytes: int = 0
+    loose_bytes: int = 0  # What the replayed nodes need for results that PyTorch allocates.
 
     @property
     def device(self) -> torch.device:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.layout import covers
 from fusedconv.graph.ops import Call, Epilogue, Joined
 from fusedconv.graph.values import Value
 
@@ -47,37 +48,41 @@ def _pack(buffers: list[_Buffer]) -> int:
     return max((buffer.offset + buffer.size for buffer in buffers), default=0)
 
 
+def _spent_buffer(node: Node, position: int, buffers: dict[Value, _Buffer]) -> _Buffer | None:
+    """That of an input which the node's first result may overwrite."""
+    for value in filter(None, _overwritable(node)):
+        buffer = buffers.get(value.root)
+        if buffer and buffer.last == position and value.spec == node.result.spec and covers(value):
+            sharers = [other for other in node.inputs if other and other.root is value.root]
+            if set(sharers) == {value} and (len(sharers) == 1 or type(node.op) is Call):
+                return buffer
+    return None
+
+
 def place_in_arena(graph: Graph) -> Graph:
     last: dict[Value, int] = {}
     for value, position in graph.last_uses().items():
         last[value.root] = max(position, last.get(value.root, 0))
     start, end, device = graph.replayed.start, graph.replayed.stop, graph.device
     buffers: dict[Value, _Buffer] = {}
+    loose = []
     for position, node in enumerate(graph.nodes):
         can_write = type(node.op) is not Call or operators.with_out(node.op.target) is not None
-        for value in node.results:
-            if value is None or value.base or value in graph.outputs or value.spec.device != device:
+        for value in filter(None, node.results):
+            spec, until = value.spec, last.get(value, position)
+            if value.base or value in graph.outputs or spec.device != device or not spec.count:
                 continue
-            until = last.get(value, position)
+            size = -(-spec.span * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
             crosses = start < end and (position < start <= until or position < end <= until)
-            if not (can_write or crosses) or value.spec.count == 0:
-                continue
-            for other in _overwritable(node) if value is node.result else ():
-                sharers = {v for v in node.inputs if v and v.root is other}
-                is_spent = other in buffers and buffers[other].last == position
-                is_once = type(node.op) is Call or node.inputs.count(other) == 1
-                if (
-                    other
-                    and is_spent
-                    and is_once
-                    and sharers == {other}
-                    and other.spec == value.spec
-                ):
-                    buffers[value], buffers[other].last = buffers[other], until
-                    break
+            if not (can_write or crosses):
+                loose += [_Buffer(size, position, until)] if start <= position < end else []
+            elif value is node.result and (spent := _spent_buffer(node, position, buffers)):
+                buffers[value], spent.last = spent, until
             else:
-                size = -(-value.spec.span * value.spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
                 buffers[value] = _Buffer(size, position, until)
-    graph.arena_bytes = _pack(list(dict.fromkeys(buffers.values())))
+    graph.arena_bytes, graph.loose_bytes = (
+        _pack(list(dict.fromkeys(buffers.values()))),
+        _pack(loose),
+    )
     graph.offsets = {value: buffer.offset for value, buffer in buffers.items()}
     return graph

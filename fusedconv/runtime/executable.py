@@ -168,12 +168,15 @@ class Executable:
         uses_cublas = any(
             type(n.op) is Call and n.op.name in operators.MATRIX_PRODUCTS for n in nodes
         )
+
+        def launch() -> None:
+            # Many sizes can be cut from this one block, which the pool keeps.
+            new_arena(self.graph.loose_bytes, self._device)
+            steps.run(self._middle, slots)
+
         try:
-            launch = functools.partial(steps.run, self._middle, slots)
-            binding.cuda_graph, binding.slots = (
-                workspace.capturer.capture(launch, uses_cublas),
-                slots,
-            )
+            binding.cuda_graph = workspace.capturer.capture(launch, uses_cublas)
+            binding.slots = slots
         except RuntimeError as error:
             self.why_uncaptured = f"the capture failed ({str(error).splitlines()[0]})"
 

@@ -42,16 +42,15 @@ class PlanReport:
     why_uncaptured: str | None
     graph: str
 
-    @property
-    def summary(self) -> str:
+    def __repr__(self) -> str:
         why = self.why_uncaptured
         how = f"no CUDA graph, as {why}" if why else "a CUDA graph from its third call"
         size = f"{len(self.launches)} steps, {self.arena_bytes / 2**20:.1f} MiB of feature maps"
-        return f"{self.method} ran as a plan: {size}; {how}"
-
-    def __repr__(self) -> str:
-        rows = [(o, ", ".join(names), k, _time(t)) for o, names, k, t in self.launches]
-        return "\n".join([self.summary, *_table([("step", "layers", "kernel", "time"), *rows])])
+        rows = [
+            (o, k, _time(t), ", ".join(filter(None, names))) for o, names, k, t in self.launches
+        ]
+        table = _table([("step", "kernel", "time", "layers"), *rows])
+        return "\n  ".join([f"{self.method} ran as a plan: {size}; {how}", *table])
 
 
 def _time(microseconds: float | None) -> str:
@@ -91,7 +90,7 @@ class Report:
         return "\n".join(
             [
                 *_table([("layer", "pattern", "kernel", "time"), *rows]),
-                *(plan.summary for plan in self.plans),
+                *map(repr, self.plans),
                 *(
                     f"{name or 'the model'} ran in Python: {why}"
                     for name, why in self.in_python.items()

@@ -215,11 +215,17 @@ def _replicate(module: Any) -> nn.Module:
 
 
 def _apply(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """`to` and its kin come through here, and the plans must not keep the old device's memory."""
-    attributes = vars(module)
-    attributes.planners, attributes.last_call = {}, None
-    attributes.options.workspaces.clear()
-    return type(module)._apply(module, *args, **kwargs)
+    """`to` and its kin come through here, and the plans must not keep the old tensors' memory."""
+
+    def kinds() -> list[Any]:
+        return [(t.device, t.dtype) for t in (*module.parameters(), *module.buffers())]
+
+    attributes, before = vars(module), kinds()
+    result = type(module)._apply(module, *args, **kwargs)
+    if kinds() != before:
+        attributes.planners, attributes.last_call = {}, None
+        attributes.options.workspaces.clear()
+    return result
 
 
 def _refuse_script(module: nn.Module) -> NoReturn:

@@ -1,0 +1,137 @@
+"""What the passes make of a recorded call, and the comparison behind its guards."""
+
+import collections
+import itertools
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+
+from fusedconv import explain, freeze
+from fusedconv.capture import snapshot
+from fusedconv.graph.ops import Joined
+from tests.helpers import HALF, noise
+from tests.models import Block, check, having, image, plans_of, with_random_norms
+from tests.test_freeze_weights import agree, warmed
+
+
+def graph_of(model, x, *args):
+    frozen = freeze(model, *args)
+    frozen(x)
+    (plan,) = plans_of(frozen)
+    return plan.executable.graph
+
+
+def test_a_graph_prints_its_shapes_places_aliases_and_layers():
+    model = having(lambda self, x: self.second(self.first(x)).chunk(2, 1)[1].mean((2, 3)))
+    lines = str(graph_of(model, image("cpu"))).splitlines()
+    assert lines[0] == "input x0: float32[2, 8, 6, 7] strides [336, 42, 7, 1]"
+    assert [line for line in lines if line[0] in "vr"] == [
+        "v0: float32[2, 8, 6, 7] strides [336, 1, 56, 8] at 0 = copy(x0)",
+        "v1: float32[2, 8, 6, 7] strides [336, 1, 56, 8] at 2816 = "
+        "conv + bias + batch norm + relu(v0, f1, f0, _, _, _)  # conv, norm, relu",
+        "v2: float32[2, 8, 6, 7] strides [336, 1, 56, 8] at 0 = "
+        "conv + batch norm(v1, f2, f3, _, _, _)  # conv2, norm2",
+        "v3: float32[2, 4, 6, 7] strides [336, 1, 56, 8] in v2 + 4 = aten.split.Tensor(v2)",
+        "v4: float32[2, 4] strides [4, 1] = aten.mean.dim(v3)",
+        "return v4",
+    ]
+
+
+@pytest.mark.parametrize("name", ["resnet50", "densenet121", "convnext_tiny", "shufflenet_v2_x0_5"])
+def test_values_that_are_alive_together_lie_apart_in_an_arena_of_little_more(name):
+    graph = graph_of(torchvision.models.get_model(name), noise(1, 3, 64, 64))
+    born = {value: i for i, node in enumerate(graph.nodes) for value in node.results}
+    dies = collections.defaultdict(int)
+    for value, position in graph.last_uses().items():
+        dies[value.root] = max(dies[value.root], position)
+    spans = {v: (at, at + v.spec.span * v.spec.dtype.itemsize) for v, at in graph.offsets.items()}
+    for a, b in itertools.combinations(spans, 2):
+        if max(born[a], born[b]) < min(dies[a], dies[b]):
+            assert spans[a][1] <= spans[b][0] or spans[b][1] <= spans[a][0]
+    most_alive = max(
+        sum(end - start for v, (start, end) in spans.items() if born[v] <= i <= dies[v])
+        for i in range(len(graph.nodes))
+    )
+    assert max(end for _, end in spans.values()) <= graph.arena_bytes <= 1.25 * most_alive
+
+
+def test_an_activation_overwrites_a_linear_layers_result():
+    model = nn.Sequential(nn.Linear(7, 64), nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 4))
+    assert graph_of(model, image("cpu")).arena_bytes == 2 * 8 * 6 * (512 + 64) * 4
+
+
+def test_a_resnet_has_every_join_for_a_gpu_to_choose_from():
+    graph = graph_of(torchvision.models.resnet50(), noise(1, 3, 32, 32))
+    joined = [node.op for node in graph.nodes if type(node.op) is Joined]
+    counts = [
+        sum(bool(getattr(op, n)) for op in joined) for n in ("window", "shortcut", "follower")
+    ]
+    assert counts == [1, 4, 15]
+
+
+def test_a_norm_after_a_concatenation_is_folded_into_each_part(device):
+    def forward(self, x):
+        return F.silu(self.wide(torch.cat([self.conv(x), self.conv2(x)], 1)))
+
+    frozen, model, x = warmed(with_random_norms(having(forward, wide=nn.BatchNorm2d(16))), device)
+    assert all(row.pattern.endswith("batch norm + swish") for row in explain(frozen).layers)
+    for network in (frozen, model):
+        network.wide.running_mean.data[9:].add_(1)
+    agree(frozen, model, x)
+
+
+@pytest.mark.gpu
+def test_a_map_that_autocast_widens_and_narrows_again_stays_half():
+    layers = nn.Conv2d(8, 8, 1), nn.Upsample(None, 2, "bilinear"), nn.GroupNorm(2, 8)
+    graph = graph_of(nn.Sequential(*layers, nn.Conv2d(8, 8, 1)).cuda(), image("cuda"), HALF)
+    assert {node.result.spec.dtype for node in graph.nodes} == {HALF}
+
+
+def test_explain_lists_each_step_with_its_layers(device):
+    (plan,) = explain(check(nn.Sequential(Block()), device)).plans
+    assert [(each.operation, each.layers) for each in plan.launches if each.layers] == [
+        ("conv + bias + batch norm + relu", ("0.conv", "0.norm", "0.relu")),
+        ("conv + batch norm + add + relu", ("0.conv2", "0.norm2", "0", "0.relu")),
+    ]
+
+
+def test_calls_that_change_nothing_keep_the_plan(device):
+    frozen, model, x = warmed(Block(), device)
+    before = plans_of(frozen)
+    agree(frozen.to(device).float().eval().requires_grad_(False), model, x)
+    assert plans_of(frozen) == before
+
+
+@pytest.mark.parametrize(
+    "comparison", [snapshot.Comparison, snapshot.PythonComparison], ids=["built", "Python"]
+)
+@pytest.mark.parametrize(
+    "change, holds",
+    [
+        ("pass", True),
+        ("table['unread'] = 2", True),
+        ("table['size'] = int('1000')", True),
+        ("owner.gain = float('2.5')", True),
+        ("table['size'] = 1000.0", False),
+        ("table['zero'] = -0.0", False),
+        ("table['new'] = 1", False),
+        ("table['size'] = table.pop('size')", False),
+        ("other['absent'] = None", False),
+        ("del owner.gain", False),
+        ("items.append(3)", False),
+        ("items[0] = True", False),
+    ],
+)
+def test_both_comparisons_see_the_same_changes(monkeypatch, comparison, change, holds):
+    monkeypatch.setattr(snapshot, "Comparison", comparison)
+    owner, items, other = types.SimpleNamespace(gain=2.5), [1, 2], {}
+    table, seen = {"size": 1000, "zero": 0.0, "unread": 1}, snapshot.Snapshot()
+    seen.attribute(owner, "gain"), seen.items(items), seen.entry(other, "absent")
+    seen.keys(table), seen.entry(table, "size"), seen.entry(table, "zero")
+    assert seen.comparison()()
+    exec(change)
+    assert seen.comparison()() == holds
