@@ -17,9 +17,8 @@ from fusedconv.ops.bias_act import bias_act
 from fusedconv.ops.conv import conv_bias_act
 from fusedconv.ops.filters import downsample2d, filter2d, setup_filter, upsample2d
 from fusedconv.ops.upfirdn2d import upfirdn2d
-from fusedconv.rewrite.fuse import fuse, unfuse
 from fusedconv.runtime.explain import explain
-from fusedconv.runtime.freeze import freeze
+from fusedconv.runtime.models import freeze, fuse, unfuse
 from fusedconv.version import __version__
 
 __all__ = [

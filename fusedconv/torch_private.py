@@ -25,7 +25,6 @@ share_memory = _C._is_alias_of
 version_of = attrgetter("_version")
 without_autocast = _C._DisableAutocast
 without_function_modes = _C.DisableTorchFunction
-without_dispatch_modes = _C._DisableTorchDispatch
 
 # Modules
 
@@ -97,8 +96,19 @@ def is_compiler_watching() -> bool:
     return bool(_C._dynamo.eval_frame.get_eval_frame_callback())
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        yield
+
+
+@contextlib.contextmanager
+def dispatching_to(mode: DispatchMode) -> Iterator[None]:
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
 
 
 def modes() -> tuple[Any, ...] | None:
@@ -122,7 +132,7 @@ def modes() -> tuple[Any, ...] | None:
         _C._get_cublas_allow_fp16_reduced_precision_reduction(),
         _C._get_cublas_allow_bf16_reduced_precision_reduction(),
         _C._get_cublas_allow_fp16_accumulation(),
-        *(_C._get_cudnn_enabled(), _C._get_cudnn_deterministic()),
+        *(_C._get_cudnn_enabled(), _C._get_cudnn_deterministic(), _C._get_cudnn_benchmark()),
         _C._get_deterministic_algorithms(),
         *(_C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled()),
         *(_C._get_math_sdp_enabled(), _C._get_cudnn_sdp_enabled()),
@@ -143,11 +153,8 @@ def is_composite(operator: Operator) -> bool:
 
 
 def run_composite(operator: Operator, mode: DispatchMode, args: Any, kwargs: Any) -> Any:
-    _C._push_on_torch_dispatch_stack(mode)
-    try:
+    with dispatching_to(mode):
         return operator._op_dk(_COMPOSITE, *args, **kwargs)
-    finally:
-        _C._pop_torch_dispatch_stack(None)
 
 
 def convolution_layout(x: Tensor, weight: Tensor, *others: Any) -> torch.memory_format:
@@ -169,6 +176,27 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def is_static_input(example: Any) -> bool:
     """Whether `torch.compile` found this input of its graph in a module."""
     return isinstance(example, nn.Parameter) or hasattr(example, "_dynamo_static_input_type")
+
+
+# Autograd
+
+push_saved_tensor_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks = _C._autograd._pop_saved_tensors_default_hooks
+is_retaining_graph = _C._autograd._get_current_graph_task_keep_graph
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, such as a checkpoint's, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def check_version(tensor: Tensor, expected: int) -> None:
+    if tensor._version != expected:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at version "
+            f"{tensor._version}; expected version {expected} instead."
+        )
 
 
 # CUDA graphs

@@ -11,6 +11,8 @@ import torch
 
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda import native, nodes
+from fusedconv.graph.graph import Node
+from fusedconv.graph.values import Value, describe
 from fusedconv.ops import conv, conv_checks
 
 ROOT = Path(__file__).parents[1]
@@ -110,6 +112,19 @@ def forget_plans():
     nodes.conv_problem.cache_clear()
     nodes.joint_problem.cache_clear()
     cuda_conv.shared_tuner.cache_clear()
+
+
+def run_node(op, operands, likes):
+    """Runs a node on the kernel that a plan would use. Each result is like a tensor, or None."""
+
+    known = {id(t): Value(describe(t)) for t in operands if t is not None}
+    results = tuple(None if like is None else Value(describe(like)) for like in likes)
+
+    node = Node(op, tuple(known.get(id(t)) for t in operands), results)
+    places = [value and value.spec.empty() for value in node.results]
+    made = nodes.kernel_for(node, tune=False).run(list(operands), places)
+    made = made if isinstance(made, tuple | list) else (made,)
+    return [None if p is None else p.copy_(y) for p, y in zip(places, made, strict=True)]
 
 
 def kernels_run_by(call):

@@ -77,7 +77,7 @@ def assert_same_outputs(frozen, model, *args, slack=4, **kwargs):
 def plans_of(frozen):
     """Those that the model itself keeps, for any method and size."""
     known = (each for planner in vars(frozen).planners.values() for each in planner._known.values())
-    return [each for each in known if type(each) is Plan]
+    return [each for variants in known for each in variants if type(each) is Plan]
 
 
 def check(model, device, *args, fused=None, **options):

@@ -1,4 +1,4 @@
-"""Random modules, frozen and compared with the plain model over several calls and changes.
+"""Random modules, frozen or fused, compared with the plain model over several calls and changes.
 
     python -m tests.random_modules --count 3000 [--first N] [--jobs N] [--device cuda]
 
@@ -23,14 +23,17 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
-from fusedconv import explain, freeze
+from fusedconv import explain, freeze, fuse
 from tests.helpers import BFLOAT, DOUBLE, FLOAT, HALF
 
 HEADER = "import random\nimport torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 WIDTHS = [4, 6, 8, 8, 16, 16, 64]
 LAYERS = ["ReLU()", "ReLU(True)", "ReLU(True)", "SiLU()", "GELU()", "LeakyReLU(0.1, True)"]
-LAYERS += ["ReLU6()", "Hardswish()", "Sigmoid()", "Identity()", "Dropout(0.0)"]
+LAYERS += ["ReLU6()", "Hardswish()", "Sigmoid()", "Identity()", "Dropout(0.0)", "Dropout(0.2)"]
+LAYERS += ["Dropout2d(0.2)"]
 MODES = {"no_grad": torch.no_grad, "inference": torch.inference_mode, "grad": torch.enable_grad}
+# What follows a call with gradients.
+SEQUELS = ["backward"] * 6 + ["second call", "retain", "one output", "penalty", "tap", "nothing"]
 LAYOUTS = {
     "NCHW": lambda x: x,
     "channels-last": lambda x: x.contiguous(memory_format=torch.channels_last),
@@ -289,6 +292,17 @@ def compare(what, dtype, ours, plain, exact=None):
         assert distance(a, c) <= bound, f"{where}: off by {distance(a, c):.3g}, over {bound:.3g}"
 
 
+def are_half_gradients_close(dtype, ours, plain, exact):
+    """A gradient jumps where rounding takes a value across a kink, so one call proves little."""
+    traits = [[g is None or (g.shape, g.dtype) for g in each] for each in (ours, plain)]
+    assert traits[0] == traits[1], f"gradients: {traits[0]} is not {traits[1]}"
+    a, b, c = (
+        torch.cat([torch.zeros(1), *(g.cpu().flatten() for g in each if g is not None)])
+        for each in (ours, plain, exact)
+    )
+    return distance(a, c) <= 4 * distance(b, c) + 2 * torch.finfo(dtype).eps * float(c.norm())
+
+
 def state_of(model):
     names = "calls", "kept", "last", "seen"
     attributes = [[vars(module).get(name) for name in names] for module in model.modules()]
@@ -300,7 +314,7 @@ def keep_and_halve(module, inputs, output):
     return output * 0.5 if isinstance(output, torch.Tensor) else None
 
 
-def write_change(rng, model):
+def write_change(rng, model, trains):
     """A statement that changes the model `m`."""
 
     def path(name):
@@ -319,14 +333,20 @@ def write_change(rng, model):
         f"{tensor}.data = {tensor}.flip(0)",
         "torch._foreach_mul_([p.data for p in m.parameters()], 0.9)",
         "m.load_state_dict({k: v.flip(0) if v.dim() else v for k, v in m.state_dict().items()})",
-        f"{conv}.weight = nn.Parameter(-{conv}.weight, False)",
+        f"{conv}.weight = nn.Parameter(-{conv}.weight, {trains})",
         f"{conv}.bias = None",
         f"{conv}.padding_mode = 'replicate'",
         f"{owner}.gain = {rng.choice([0.5, -1, 2])}",
         f"m.handles.append({path(some(nn.Module))}.register_forward_hook(keep_and_halve))",
         "m.eval()" if model.training else "m.train()",
     ]
-    changes += ["m.eval()"] * 6 * model.training + ["m.handles.pop().remove()"] * len(model.handles)
+    changes += ["m.handles.pop().remove()"] * len(model.handles)
+    if trains:
+        changes += [
+            f"{path(some(nn.Module))}.requires_grad_({flag})" for flag in (False, False, True)
+        ]
+    else:
+        changes += ["m.eval()"] * 6 * model.training
     if norm := some(nn.BatchNorm2d):
         changes += [f"{path(norm)}.eps = 0.3", f"{path(norm)}.train()"]
     if layer := some(nn.ReLU | nn.SiLU | nn.BatchNorm2d):
@@ -334,20 +354,59 @@ def write_change(rng, model):
     return rng.choice(changes)
 
 
-def run(model, context, values, layout, mode, needs_gradient, seed):
-    """Calls the model on an input of its own. Returns the input, the outputs and the gradient."""
+def gradients_after(sequel, tensors, leaves, call_again):
+    def loss_of(ys):
+        return sum(y.sin().sum() for y in ys)
+
+    def slopes(loss, given=leaves, **options):
+        return torch.autograd.grad(loss, given, allow_unused=True, **options)
+
+    if sequel == "second call":
+        return slopes(loss_of(tensors) + loss_of(call_again()))
+    if sequel == "retain":
+        return slopes(loss_of(tensors[:1]), retain_graph=True) + slopes(loss_of(tensors))
+    if sequel == "penalty":
+        first = slopes(loss_of(tensors), create_graph=True)
+        return slopes(0.1 * loss_of(0.1 * each for each in first if each is not None))
+    if sequel == "tap" and len(tensors) == 2:
+        return slopes(loss_of(tensors[:1]), [*leaves, tensors[1]])
+    return slopes(loss_of(tensors[-1:] if sequel == "one output" else tensors))
+
+
+def run(model, context, values, layout, mode, needs_gradient, seed, sequel):
+    """Calls the model on an input of its own. Returns the input, the outputs and the gradients."""
     leaf = values.to(next(model.parameters()).dtype, copy=True).requires_grad_(needs_gradient)
-    x = LAYOUTS[layout](leaf.clone())
+
+    def call(source):
+        x = LAYOUTS[layout](source.clone())
+        with MODES[mode](), context:
+            outputs = model(x)
+        return (
+            x,
+            outputs,
+            [y for y in tree_flatten(outputs)[0] if y is not None and y.requires_grad],
+        )
+
     random.seed(seed), torch.manual_seed(seed)
-    with MODES[mode](), context:
-        outputs = model(x)
+    x, outputs, tensors = call(leaf)
     result = {"input": x, "outputs": outputs, "gradient": None}
-    if tensors := [y for y in tree_flatten(outputs)[0] if y is not None and y.requires_grad]:
+    if tensors and sequel != "nothing":
+        leaves = [t for t in (*model.parameters(), leaf) if t.requires_grad]
         # This fails where the forward overwrote a value that the backward pass needs.
         with contextlib.suppress(RuntimeError):
-            loss = sum(y.sin().sum() for y in tensors)
-            result["gradient"] = torch.autograd.grad(loss, leaf)[0].contiguous()
+            found = gradients_after(sequel, tensors, leaves, lambda: call(leaf.flip(2))[2])
+            result["gradient"] = [g if g is None else g.contiguous().clone() for g in found]
     return result
+
+
+@torch.no_grad()
+def step(models, gradients):
+    """Of gradient descent. Rounding errors would grow with each, so all take the last model's."""
+    for model in models:
+        trained = [p for p in model.parameters() if p.requires_grad]
+        for parameter, gradient in zip(trained, gradients or (), strict=False):
+            if gradient is not None:
+                parameter.sub_(0.02 * gradient.tanh().to(parameter.dtype))
 
 
 def build(rng, seed, channels, impure, log):
@@ -374,26 +433,39 @@ def exercise(seed, device, log, counts):
     dtype = rng.choice([None] * 8 + [BFLOAT, HALF])
     model = build(rng, seed, channels, impure, log).to(device, FLOAT if dtype else DOUBLE)
     options = rng.choice([{}] * 6 + [{"channels_last": False}, {"cuda_graphs": False}])
-    log.append(f"m = freeze(Model(), {dtype}, **{options})")
-    frozen = freeze(model, dtype, **options)
-    models = [frozen, model, copy.deepcopy(model).double()][: 3 if dtype else 2]
+    if trains := seed % 2 == 1:
+        options.pop("cuda_graphs", None)
+        model.train(rng.random() < 0.8).requires_grad_()
+        log.append(f"m = fuse(Model().train({model.training}), **{options})  # Autocast: {dtype}")
+        ours = fuse(copy.deepcopy(model), **options)
+    else:
+        log.append(f"m = freeze(Model(), {dtype}, **{options})")
+        ours = freeze(model, dtype, **options)
+    models = [ours, model, copy.deepcopy(model).double()][: 3 if dtype else 2]
     autocast = torch.autocast(device, dtype) if dtype else contextlib.nullcontext()
-    contexts = [contextlib.nullcontext(), autocast, contextlib.nullcontext()]
+    contexts = [
+        autocast if trains else contextlib.nullcontext(),
+        autocast,
+        contextlib.nullcontext(),
+    ]
     shapes = [(rng.randint(1, 3), channels, rng.randint(5, 12), rng.randint(5, 12)) for _ in "ab"]
     settings = {
         "shape": shapes,
         "layout": ["NCHW", "NCHW", "channels-last", *LAYOUTS],
-        "mode": list(MODES),
+        "mode": [*MODES, *["grad"] * 12 * trains],
         "gradient": [False] * 9 + [dtype is None],
     }
+    is_close = []
     now, history = {key: rng.choice(values) for key, values in settings.items()}, []
-    counts.update(modules=1, pure=not impure, half=dtype is not None)
+    counts.update(modules=1, fused_modules=trains, pure=not impure, half=dtype is not None)
     for phase in range(4):
         for _ in range(rng.randint(1, 3) if phase else 4):
-            log.append(f"m(x)  # {now}")
+            # In half precision, a second derivative is mostly rounding errors.
+            sequel = rng.choice([each for each in SEQUELS if not dtype or each != "penalty"])
+            log.append(f"m(x)  # {now}, then: {sequel}")
             call_seed = rng.getrandbits(31)
             values = torch.randn(now["shape"], generator=torch.Generator().manual_seed(call_seed))
-            call = values.to(device), now["layout"], now["mode"], now["gradient"], call_seed
+            call = values.to(device), now["layout"], now["mode"], now["gradient"], call_seed, sequel
             try:
                 expected = [
                     run(m, c, *call) for m, c in zip(models[1:], contexts[1:], strict=False)
@@ -401,32 +473,40 @@ def exercise(seed, device, log, counts):
             except RuntimeError as error:
                 log.append(f"# The plain model raised: {error}")
                 with contextlib.suppress(RuntimeError):
-                    run(frozen, contexts[0], *call)
-                    raise AssertionError("the frozen model did not raise") from None
+                    run(ours, contexts[0], *call)
+                    raise AssertionError("our model did not raise") from None
                 counts.update(raised=1)
                 return
-            history.append(results := [run(frozen, contexts[0], *call), *expected])
+            history.append(results := [run(ours, contexts[0], *call), *expected])
             if results[1]["gradient"] is None:
+                for result in results:
+                    result["gradient"] = None
+            gradients = [result["gradient"] for result in results]
+            step(models, gradients[-1])
+            if dtype and gradients[1] is not None:
+                is_close.append(are_half_gradients_close(dtype, *gradients))
                 for result in results:
                     result["gradient"] = None
             compare("input, outputs and gradient", dtype, *results)
             compare("state", dtype, *map(state_of, models))
-            counts.update(calls=1)
+            counts.update(calls=1, gradients=gradients[1] is not None)
         if phase == 0:
-            report = explain(frozen)
+            report = explain(ours)
             one_plan = len(report.plans) == 1 and not report.in_python
             counts.update(one_plan=one_plan, convolutions=report.total, fused=report.fused)
         if phase < 3 and rng.random() < 0.8:
-            log.append(change := write_change(rng, model))
+            log.append(change := write_change(rng, model, trains))
             for m in models:
-                exec(change, globals(), {"m": m})
+                with torch.no_grad():
+                    exec(change, globals(), {"m": m})
         if rng.random() < 0.5:
             key = rng.choice(["shape", *settings])
             now[key] = rng.choice(settings[key])
+    assert len(is_close) < 3 or 2 * sum(is_close) >= len(is_close), "half gradients are mostly off"
     kept = list(zip(*history, strict=True))
     compare("earlier results", dtype, *kept)
-    ours, theirs = ([t for t in tree_flatten(k)[0] if t is not None] for k in kept[:2])
-    assert sharing(ours) == sharing(theirs), "results share memory differently"
+    mine, theirs = ([t for t in tree_flatten(k)[0] if t is not None] for k in kept[:2])
+    assert sharing(mine) == sharing(theirs), "results share memory differently"
 
 
 def check(seed, device="cpu"):

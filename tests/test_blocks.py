@@ -1,4 +1,4 @@
-"""Residual blocks and chains: one Function when training, joined kernels when frozen."""
+"""Residual blocks and chains: passes saved when training, joined kernels when frozen."""
 
 import copy
 
@@ -51,12 +51,12 @@ def functions_behind(tensor):
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("training", [True, False])
-def test_each_block_is_one_function_with_the_right_gradients(device, norm, training):
+def test_a_stage_is_two_segments_with_the_right_gradients(device, norm, training):
     fused, plain = twins(stage(NORMS[norm]).train(training), device)
     x = noise(3, 4, 9, 8, device=device, dtype=DOUBLE)
-    for size in (9, 9, 7):
+    for size in (9, 9, 9, 9, 7):
         assert_same_step(fused, plain, x[:, :, :size])
-    assert functions_behind(fused(x)).count("_BlockBackward") == 4
+    assert functions_behind(fused(x)).count("_SegmentBackward") == 2
     assert all(layer.kernel for layer in explain(fused).layers)
 
 
@@ -154,8 +154,9 @@ def test_a_frozen_norms_block_takes_one_pass_of_its_own_backward():
         with torch.autocast("cuda", HALF):
             y = fuse(block.cuda().requires_grad_(False))(x)
         names = kernels_run_by(lambda: torch.autograd.grad(y, x, y))
-    passes = [name for name in names if "weight_copy" not in name and "_conv_kernel" not in name]
-    assert len(passes) == 1 and "EpilogueGrad" in passes[0]
+    assert sum("_conv_kernel" in name for name in names) == 3
+    assert sum("EpilogueGrad" in name or "epilogue_kernel" in name for name in names) == 1
+    assert not any("add" in name.lower() or "threshold" in name for name in names)
 
 
 @pytest.mark.gpu
@@ -164,6 +165,7 @@ def test_a_live_block_takes_no_pass_for_statistics_or_for_its_shortcut():
     block = fuse(stage(nn.BatchNorm2d, 64)[0].cuda())
     x = noise(4, 64, 14, 14, device="cuda", dtype=HALF, layout=NHWC)
     with forcing(lambda choice: choice.kind == WIDE), torch.autocast("cuda", HALF):
+        block(x)
         names = kernels_run_by(lambda: block(x))
     assert not any("Moments" in name for name in names)
     assert sum("epilogue_kernel" in name for name in names) == 3

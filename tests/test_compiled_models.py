@@ -4,14 +4,13 @@ import copy
 
 import pytest
 import torch
-import torchvision
 
 from fusedconv import freeze, fuse
 from tests import test_freeze_models as freeze_models
 from tests import test_freeze_patterns as freeze_patterns
 from tests.helpers import DOUBLE, assert_close, noise
-from tests.models import assert_same_outputs, having, image, with_random_norms
-from tests.test_blocks import NORMS, stage
+from tests.models import assert_same_outputs, having, image
+from tests.test_blocks import NORMS, functions_behind, stage
 from tests.test_fuse import (
     REMOVALS,
     assert_optional_tensor_may_go,
@@ -40,33 +39,32 @@ def wrapped(model):
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_a_fused_model_trains_on_our_op_at_any_size_and_in_either_mode(device, norm):
+def test_a_fused_model_trains_at_any_size_and_in_either_mode(device, norm):
     fused, plain = map(wrapped, twins(stage(NORMS[norm]), device))
     graphs = compiled(fused, dynamic=True)
     for mode, size in ((True, 9), (False, 9), (True, 11), (False, 13)):
         x = noise(3, 4, size, 14, device=device)
         with torch.compiler.set_stance("default" if size == 9 else "fail_on_recompile"):
             assert_same_step(fused.train(mode), plain.train(mode), x)
-    assert {graph.count("fusedconv.conv_bias_act") for graph in graphs} == {11}
+    assert {sum("conv2d" in name for name in graph) for graph in graphs} == {11}
 
 
-def test_a_fused_resnet_is_folded_and_on_our_op(device):
-    model = with_random_norms(torchvision.models.resnet18()).to(device).eval()
-    fused = wrapped(fuse(copy.deepcopy(model)))
-    graphs = compiled(fused)
-    assert_same_outputs(fused, model, noise(2, 3, 40, 48, device=device), slack=20)
-    (graph,) = graphs
-    assert graph.count("fusedconv.conv_bias_act") == 20
-    assert not [name for name in graph if "batch_norm" in name or "relu" in name]
+def test_our_backend_trains_a_plain_model(device):
+    plain = two_blocks().to(device, DOUBLE)
+    ours = wrapped(copy.deepcopy(plain))
+    compiled(ours, "fusedconv")
+    for _ in range(4):
+        assert_same_step(ours, wrapped(plain), image(device))
+    assert functions_behind(ours(image(device).double())).count("_SegmentBackward") == 1
 
 
-@pytest.mark.parametrize("rewrite, operator", [(fuse, "conv_bias_act"), (freeze, "conv2d")])
-def test_a_models_own_forward_may_be_replaced_by_its_compiled_one(rewrite, operator):
+@pytest.mark.parametrize("rewrite", [fuse, freeze])
+def test_a_models_own_forward_may_be_replaced_by_its_compiled_one(rewrite):
     model = two_blocks().eval()
     network = rewrite(copy.deepcopy(model))
     graphs = compiled(network, "eager")
     assert_same_outputs(network, model, image("cpu"))
-    assert [sum(operator in name for name in graph) for graph in graphs] == [4]
+    assert [sum("conv2d" in name for name in graph) for graph in graphs] == [4]
 
 
 @pytest.mark.parametrize("change", sorted(freeze_models.CHANGES))

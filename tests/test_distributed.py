@@ -10,8 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from fusedconv import fuse
-from fusedconv.rewrite.runtime import plan_of
+from fusedconv import explain, fuse
 from tests.helpers import DOUBLE
 from tests.models import Block, image
 
@@ -50,8 +49,9 @@ def worker(rank, rendezvous):
             network = copy.deepcopy(model)
             wrapped = wrap(fuse(network)) if before else fuse(wrap(network))
             torch.testing.assert_close(train(wrapped, [[step[rank]] for step in steps]), expected)
-            programs = [p for m in network.modules() if plan_of(m) for p in plan_of(m)._programs]
-            assert sum(conv.norm is not None for p in programs for conv in p.convs) == 4
+            report = explain(network)
+            assert all("batch norm" in layer.pattern for layer in report.layers)
+            assert [plan.segments for plan in report.plans] == ([1, 1] if wrap is sharded else [1])
     dist.destroy_process_group()
 
 

@@ -79,7 +79,7 @@ def test_a_pickle_holds_only_settings_under_fixed_names():
     }
     assert names == {
         (".runtime.methods", "restore"),
-        (".runtime.planner", "Options"),
+        (".runtime.workspace", "Options"),
         (".runtime.workspace", "Workspaces"),
     }
 

@@ -199,7 +199,7 @@ def test_unusual_convolutions_are_fused_rightly_or_left_alone(device, make, fold
         (nn.SyncBatchNorm(8), "conv + batch norm + relu"),
         (torchvision.ops.FrozenBatchNorm2d(8, eps=0.1), "conv + batch norm + relu"),
         (timm.layers.BatchNormAct2d(8, act_layer=nn.SiLU), "conv + batch norm + swish"),
-        (nn.BatchNorm2d(8, track_running_stats=False), None),
+        (nn.BatchNorm2d(8, track_running_stats=False), "conv + batch norm + relu"),
         (Shifted(8), "conv + batch norm"),
         (nn.GroupNorm(2, 8), None),
     ],
@@ -386,8 +386,10 @@ def test_timms_conv_norm_act(device, options):
 
 def test_a_module_list_is_not_blamed_for_its_owners_forward():
     layers = nn.ModuleList([nn.Conv2d(8, 8, 1, bias=False)])
-    model = having(lambda self, x: self.layers[0](x).relu().cumsum(1), layers=layers)
-    assert explain(model).skipped["layers.0"] == "the forward of the model uses Tensor.cumsum"
+    model = having(lambda self, x: self.layers[0](x).relu() * x.sum().item(), layers=layers)
+    report = explain(model)
+    assert report.skipped["layers.0"] == "the model ran in Python"
+    assert list(report.in_python) == [""] and "reads a tensor's value" in report.in_python[""]
 
 
 CALLS = []

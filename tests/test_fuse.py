@@ -62,12 +62,12 @@ def test_a_block_in_training_and_in_eval_mode(device, layout):
     "norm, is_fused",
     [
         (nn.BatchNorm2d(8, affine=False), True),
-        (nn.BatchNorm2d(8, momentum=None), True),
+        (nn.BatchNorm2d(8, momentum=None), False),
         (nn.BatchNorm2d(8, track_running_stats=False), True),
         (timm.layers.BatchNormAct2d(8, act_layer=nn.SiLU), True),
         (torchvision.ops.FrozenBatchNorm2d(8), True),
         (nn.SyncBatchNorm(8), False),
-        (freeze_patterns.Shifted(8), False),
+        (freeze_patterns.Shifted(8), True),
     ],
 )
 def test_norms(device, norm, is_fused):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from fusedconv import conv_bias_act
 from fusedconv.activations import IDENTITY
+from fusedconv.backends.cuda import batch_norm
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda.choice import (
     CLUSTER,
@@ -24,9 +25,9 @@ from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.hopper import HopperRunner
 from fusedconv.backends.cuda.joint import kernel_operands
 from fusedconv.backends.cuda.search import ConvSearch, Settings
-from fusedconv.backends.problem import JointProblem, NormSavings, RunningStatistics
-from fusedconv.graph.ops import STEM_POOL
-from fusedconv.ops import batch_norm
+from fusedconv.backends.problem import JointProblem
+from fusedconv.graph.ops import STEM_POOL, LiveNorm, NormInputs
+from fusedconv.graph.values import describe
 from fusedconv.ops.conv_checks import check_conv
 from tests import oracle
 from tests.helpers import (
@@ -182,15 +183,15 @@ def test_the_tuner_trusts_the_stem_whichever_engine_pytorch_takes(tunes):
 def test_moments_beside_the_result_when_the_mean_is_100_deviations(dtype, tile, k, r, n, size):
     x, weight, bias = layer("cuda", 64, k, r, size, n, dtype=dtype)
     bias[::2], bias[1] = 100, torch.nan
-    problem = problem_of(x, weight, bias, None, 1, r // 2, "linear").before_norm()
+    problem = replace(problem_of(x, weight, bias, None, 1, r // 2, "linear"), feeds_norm=True)
     with only(WIDE, tile):
         y, moments = cuda_conv.conv(problem, x, weight, bias, None, None, None)
     assert_close(y, oracle.conv_bias_act(x, weight, bias, 1, r // 2, act="linear"))
-    running = RunningStatistics(*torch.zeros(2, k, device="cuda"), None, 1.0, 1e-5)
-    batch_norm.forward(y, None, None, None, running, IDENTITY, NormSavings(moments=moments))
+    given = NormInputs(y, None, None, *torch.zeros(2, k, device="cuda"), moments=moments)
+    batch_norm.launcher_for(describe(y), IDENTITY).forward(LiveNorm(1.0, 1e-5), given, [None] * 3)
     variance, mean = torch.var_mean(y.double(), (0, 2, 3))
-    assert_close(running.mean, mean)
-    assert_close(running.variance, variance)
+    assert_close(given.running_mean, mean)
+    assert_close(given.running_variance, variance)
 
 
 def test_the_stem_on_tall_strips():

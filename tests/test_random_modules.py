@@ -18,6 +18,7 @@ def test_random_modules_agree_with_the_plain_model_and_most_are_one_plan(device)
         totals.update(counts)
     assert totals["one_plan"] > 0.5 * count, totals
     assert totals["fused"] >= 0.5 * totals["convolutions"], totals
+    assert totals["gradients"] > 2 * count, totals
     assert totals["raised"] <= 0.15 * count, totals
 
 

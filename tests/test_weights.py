@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from fusedconv.backends.cuda.weights import Copies
-from fusedconv.ops.conv_checks import describe
-from tests.helpers import BFLOAT, FLOAT, HALF, NHWC, assert_close, noise
+from fusedconv.backends.cuda.weights import mirrored
+from fusedconv.graph.ops import Fold, Folds
+from tests.helpers import BFLOAT, FLOAT, HALF, NHWC, assert_close, kernels_run_by, noise, run_node
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("poison")]
 shapes = pytest.mark.parametrize(
@@ -24,29 +24,36 @@ def in_order(shape, order, dtype):
 @shapes
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_many_copies_between_any_orders_and_dtypes(shape, is_scaled):
-    copies, jobs = Copies(0), []
-    scale = noise(shape[0], device="cuda") if is_scaled else None
+    scale, operands, likes = noise(shape[0], device="cuda") if is_scaled else None, [], []
     for dtypes in itertools.product((HALF, BFLOAT, FLOAT), repeat=2):
         for orders in itertools.product(ORDERS, repeat=2):
             weight, like = (in_order(shape, *pair) for pair in zip(orders, dtypes, strict=True))
-            jobs.append((weight, like, copies.scaled(weight, describe(like), scale)))
-    copies.launch()
-    for weight, like, result in jobs:
-        like.copy_(weight * scale.view(-1, 1, 1, 1) if is_scaled else weight)
-        assert result.stride() == like.stride() and torch.equal(result, like)
+            operands += weight, None, scale, None, None
+            likes.append(like.copy_(weight * scale.view(-1, 1, 1, 1) if is_scaled else weight))
+    results = run_node(Folds((Fold(),) * len(likes)), operands, likes)
+    assert all(map(torch.equal, results, likes))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1,), (5,), (3000,), (1, 1), (70, 33), (4, 5, 6), (2, 3, 4, 5, 6), ()]
+)
+def test_copies_of_other_ranks(shape):
+    source = noise(*shape, device="cuda")
+    (result,) = run_node(Folds((Fold(),)), (source, None, None, None, None), [source.half()])
+    assert torch.equal(result, source.half())
 
 
 @shapes
-def test_a_view_folded_and_mirrored(shape):
+def test_a_view_folded_in_one_launch_and_mirrored(shape):
     weight = noise(*(2 * size for size in shape), device="cuda")[::2, ::2, ::2, 1::2]
-    gamma, beta, mean, deviation = noise(4, shape[0], device="cuda")
-    norm, copies = (gamma, beta, mean, deviation**2), Copies(0)
-    to = describe(torch.empty_like(weight, dtype=HALF, memory_format=NHWC))
-    folded, scale, shift = copies.folded(weight, to, norm, 0.25)
-    mirrored = copies.mirrored(weight, HALF)
-    copies.launch()
-    right = gamma.double() / (norm[3].double() + 0.25).sqrt()
-    assert_close(scale, right)
-    assert_close(shift, beta - mean * right)
-    assert_close(folded, weight * right.view(-1, 1, 1, 1))
-    assert torch.equal(mirrored, weight.transpose(0, 1).flip(2, 3).half())
+    gamma, beta, mean, variance = noise(4, shape[0], device="cuda")
+    operands = weight, None, gamma, variance.abs_(), None, None, mean, gamma, variance, beta
+    likes = torch.empty_like(weight, dtype=HALF, memory_format=NHWC), beta.half()
+    op = Folds((Fold((0.25,)),) * 2)
+    folded, shift = run_node(op, operands, likes)
+    scale = gamma.double() / (variance.double() + 0.25).sqrt()
+    assert_close(shift, beta - mean * scale)
+    assert_close(folded, weight * scale.view(-1, 1, 1, 1))
+    names = kernels_run_by(lambda: run_node(op, operands, likes))
+    assert sum("Fill" not in name for name in names) == 1
+    assert torch.equal(mirrored(weight, HALF), weight.transpose(0, 1).flip(2, 3).half())

@@ -1,4 +1,4 @@
-"""Runs any node of a graph in plain PyTorch. Without places to write to, it is differentiable."""
+"""Runs a forward node in plain PyTorch. `gradient_nodes.py` has the backward ones."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,11 +8,25 @@ import torch
 from torch import Tensor
 
 from fusedconv.activations import IDENTITY
-from fusedconv.backends import reference
+from fusedconv.backends import reference, slopes
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.graph import Node
 from fusedconv.graph.operators import with_out
-from fusedconv.graph.ops import FOLD_TERM, Call, Conv, Copy, Epilogue, Fold, Joined, MaxPool, Window
+from fusedconv.graph.ops import (
+    FOLD_TERM,
+    Call,
+    Conv,
+    Copy,
+    Draw,
+    Epilogue,
+    Fold,
+    Folds,
+    Joined,
+    LiveNorm,
+    MaxPool,
+    NormInputs,
+    Window,
+)
 
 
 class Kernel(NamedTuple):
@@ -38,7 +52,13 @@ def _copy(operands: list[Any], places: list[Any]) -> Tensor:
     return places[0].copy_(operands[0])
 
 
-def _conv(op: Conv, dtype: torch.dtype, x: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:
+def _draw(op: Draw, operands: list[Any], places: list[Any]) -> Tensor:
+    if op.dtype is None:
+        return getattr(places[0], op.method)(*op.args)
+    return torch.native_dropout(torch.empty_like(places[0], dtype=op.dtype), op.args[0], True)[1]
+
+
+def conv(op: Conv, dtype: torch.dtype, x: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:
     bias, scale, *others = epilogue
     inner = None
     if bias is not None and scale is None and bias.dtype == dtype:
@@ -47,40 +67,80 @@ def _conv(op: Conv, dtype: torch.dtype, x: Tensor, weight: Tensor, *epilogue: An
     return reference.epilogue(y, op.activation, bias, scale, *others)
 
 
-def _pool(window: Window, x: Tensor) -> Tensor:
+def pool(window: Window, x: Tensor) -> Tensor:
     return torch.max_pool2d(x, window.kernel, window.stride, window.padding, 1, window.ceil_mode)
+
+
+def _pool_with_taps(window: Window, dtype: torch.dtype, x: Tensor) -> tuple[Tensor, Tensor]:
+    y, pixels = torch.ops.aten.max_pool2d_with_indices(x, *window[:3], 1, window.ceil_mode)
+    if dtype == torch.int64:
+        return y, pixels
+    top, left = reference.window_corners(y, window)
+    return y, (pixels // x.shape[3] - top) * window.kernel[1] + pixels % x.shape[3] - left
 
 
 def _joined(op: Joined, dtype: torch.dtype, x: Tensor, weight: Tensor, *others: Any) -> Any:
     bias, residual, shortcut_weight, *follower = others
     if op.shortcut:
-        residual = _conv(op.shortcut, dtype, residual, shortcut_weight, None, None, None, None)
-    y = _conv(op.main, dtype, x, weight, bias, None, residual, None)
+        residual = conv(op.shortcut, dtype, residual, shortcut_weight, None, None, None, None)
+    y = conv(op.main, dtype, x, weight, bias, None, residual, None)
     if op.follower:
-        return y, _conv(op.follower, dtype, y, *follower, None, None, None)
-    return _pool(op.window, y) if op.window else y
+        return y, conv(op.follower, dtype, y, *follower, None, None, None)
+    return pool(op.window, y) if op.window else y
 
 
-def _epilogue(op: Epilogue, x: Tensor, bias: Any, scale: Any, residual: Any) -> Tensor:
+def before_activation(x: Tensor, bias: Any, scale: Any, residual: Any) -> Tensor:
     z = x.to(sum_dtype(x.dtype))
     if scale is not None:
         z = z * reference.along(scale, 1, x.dim())
     if bias is not None:
         z = z + reference.along(bias, 1, x.dim())
-    if residual is not None:
-        z = z + residual
-    return z if op.activation == IDENTITY else reference.activate(z, op.activation)
+    return z if residual is None else z + residual
 
 
-def fold(op: Fold, operands: Sequence[Any], rank: int) -> Tensor:
-    """In float64, so that the result is rounded once."""
+def _epilogue(op: Epilogue, operands: list[Any], places: list[Any]) -> Any:
+    z = before_activation(*operands)
+    y = z if op.activation == IDENTITY else reference.activate(z, op.activation)
+    return (
+        (y, slopes.store(z, op.activation, places[1]))
+        if any(map(torch.is_tensor, places[1:]))
+        else y
+    )
+
+
+def _live_norm(op: LiveNorm, operands: list[Any], places: list[Any]) -> Any:
+    x, gamma, beta, running_mean, running_variance, batches, _, residual, theirs = NormInputs(
+        *operands
+    )
+    variance, mean = torch.var_mean(x.to(sum_dtype(x.dtype)), (0, 2, 3), correction=0)
+    if running_mean is not None:
+        count = x.numel() // x.shape[1]
+        # As PyTorch's own kernels do, this leaves their versions alone.
+        running_mean.data.lerp_(mean, op.momentum)
+        running_variance.data.lerp_(variance * (count / (count - 1)), op.momentum)
+    if batches is not None:
+        batches.add_(1)
+    inverse = (variance + op.eps).rsqrt()
+    scale = inverse if gamma is None else inverse * gamma
+    shift = -mean * scale if beta is None else beta - mean * scale
+    if theirs is not None:
+        residual = before_activation(residual, theirs[3], theirs[2], None)
+    z = before_activation(x, shift, scale, residual)
+    saved = None if places[2] is None else slopes.store(z, op.activation, places[2])
+    return reference.activate(z, op.activation), torch.stack([mean, inverse, scale, shift]), saved
+
+
+def fold(
+    op: Fold, operands: Sequence[Any], rank: int, dtype: torch.dtype = torch.float64
+) -> Tensor:
+    """In float64 the result is rounded only once."""
     terms = []
     for index, eps in enumerate(op.eps):
         source, *vectors = operands[index * FOLD_TERM : (index + 1) * FOLD_TERM]
         mean, gamma, variance, beta = (
-            None if v is None else reference.along(v.double(), 0, rank) for v in vectors
+            None if v is None else reference.along(v.to(dtype), 0, rank) for v in vectors
         )
-        term: Any = op.fill if source is None else source.double()
+        term: Any = op.fill if source is None else source.to(dtype)
         term = term if mean is None else term - mean
         term = term if gamma is None else term * gamma
         term = term if variance is None else term / (variance + eps).sqrt()
@@ -88,20 +148,43 @@ def fold(op: Fold, operands: Sequence[Any], rank: int) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
+def fold_into(op: Fold, operands: Sequence[Any], place: Tensor) -> Tensor:
+    """As precise as the norm itself, which is enough where it is done on every call."""
+    is_copy = all(vector is None for vector in operands[1:])
+    return place.copy_(
+        operands[0] if is_copy else fold(op, operands, place.dim(), sum_dtype(place.dtype))
+    )
+
+
+def _folds(op: Folds, operands: list[Any], places: list[Any]) -> list[Tensor]:
+    return list(map(fold_into, op.jobs, op.split(operands), places))
+
+
 def kernel_for(node: Node) -> Kernel:
     op = node.op
     if type(op) is Call:
-        return Kernel(functools.partial(_call, op))
+        return Kernel(functools.partial(_call, op), needs_places=with_out(op.target) is not None)
     if type(op) is Copy:
         return Kernel(_copy, needs_places=True)
+    if type(op) in _WITH_PLACES:
+        return Kernel(functools.partial(_WITH_PLACES[type(op)], op), needs_places=True)
     dtype, rank = node.result.spec.dtype, len(node.result.spec.shape)
     if type(op) is Fold:
         return Kernel(lambda xs, places: places[0].copy_(fold(op, xs, rank)), needs_places=True)
     if type(op) is Conv:
-        return Kernel(lambda operands, _: _conv(op, dtype, *operands))
+        return Kernel(lambda operands, _: conv(op, dtype, *operands))
     if type(op) is Joined:
         return Kernel(lambda operands, _: _joined(op, dtype, *operands))
-    if type(op) is MaxPool:
-        return Kernel(lambda operands, _: _pool(op.window, *operands))
-    assert type(op) is Epilogue
-    return Kernel(lambda operands, _: _epilogue(op, *operands))
+    assert type(op) is MaxPool
+    if any(node.results[1:]):
+        taps = node.results[1].spec.dtype
+        return Kernel(lambda operands, _: _pool_with_taps(op.window, taps, *operands))
+    return Kernel(lambda operands, _: pool(op.window, *operands))
+
+
+_WITH_PLACES: dict[type, Callable[..., Any]] = {
+    Draw: _draw,
+    Epilogue: _epilogue,
+    LiveNorm: _live_norm,
+    Folds: _folds,
+}

@@ -41,6 +41,7 @@ class ConvProblem:
     mask_gates: bool = False  # The mask is a ReLU's output, and its gradient is to be applied.
     feeds_norm: bool = False  # A live one. The runner may return the result's moments beside it.
     is_mirror: bool = False  # A forward convolution that computes a data gradient.
+    is_placed: bool = False  # It will be told where to write, and PyTorch's convolution must copy.
     # What runs it on CUDA under each of PyTorch's settings; plans are freed with the problem.
     runners: dict[Any, Any] = field(default_factory=dict, init=False)
     _derived: dict[Any, "ConvProblem"] = field(default_factory=dict, init=False)
@@ -71,11 +72,6 @@ class ConvProblem:
         absent: dict[str, Any] = dict.fromkeys(("bias", "scale", "residual", "mask"))
         absent |= {"activation": IDENTITY, "mask_gates": False, "feeds_norm": False}
         return replace(self, **absent, **changes)
-
-    def before_norm(self) -> "ConvProblem":
-        if "norm" not in self._derived:
-            self._derived["norm"] = replace(self, feeds_norm=True)
-        return self._derived["norm"]
 
     def gradient(self, direction: int, adds: bool = False, gates: bool = False) -> "ConvProblem":
         """The incoming gradient, the residual and the gate are dense, in the result's layout."""
@@ -119,25 +115,6 @@ class JointProblem:
     @property
     def dtype(self) -> torch.dtype:
         return self.main.dtype
-
-
-class RunningStatistics(NamedTuple):
-    """What a batch norm updates, if anything, and its two constants."""
-
-    mean: torch.Tensor | None
-    variance: torch.Tensor | None
-    batches: torch.Tensor | None  # An int64 counter.
-    momentum: float
-    eps: float
-
-
-class NormSavings(NamedTuple):
-    """Work that a live norm's kernels may leave out."""
-
-    skips_slopes: bool = False  # No gradient is needed, or a ReLU follows with no residual.
-    is_deferred: bool = False  # The result is x itself, for the norm that adds it to normalise.
-    residual_statistics: torch.Tensor | None = None  # Those of such a deferred residual.
-    moments: torch.Tensor | None = None  # From the convolution.
 
 
 class Axis(NamedTuple):

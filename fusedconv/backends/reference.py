@@ -95,7 +95,7 @@ def epilogue_grad(
     """The gradients of the bare convolution, the bias and the residual. `y` is a ReLU's output."""
     grad = dy if y is None else torch.ops.aten.threshold_backward.default(dy, y, 0)
     grad = grad if mask is None else (grad * mask).to(dy.dtype)
-    dconv = grad if scale is None else (grad * along(scale, 1, 4)).to(dy.dtype)
+    dconv = grad if scale is None else (grad * along(scale, 1, dy.dim())).to(dy.dtype)
     return dconv, sum_except(grad, 1) if sum_bias else None, grad
 
 
@@ -109,27 +109,19 @@ def conv_gradients(
     )[:2]
 
 
-def batch_norm_grad(
-    dy: Tensor, x: Tensor, weight: Tensor | None, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, the weight and the bias under live statistics."""
-    wide, count = x.to(sum_dtype(x.dtype)), x.numel() // x.shape[1]
-    variance, mean = torch.var_mean(wide, (0, 2, 3), correction=0, keepdim=True)
-    inverse = (variance + eps).rsqrt()
-    normal = (wide - mean) * inverse
-    dweight, dbias = sum_except(dy * normal, 1), sum_except(dy, 1)
-    dx = (dy - (along(dbias, 1, 4) + normal * along(dweight, 1, 4)) / count) * inverse
-    return (dx if weight is None else dx * along(weight, 1, 4)).to(x.dtype), dweight, dbias
+def window_corners(y: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The first row and column of the window behind each pixel of a pool's result."""
+    top, left = (
+        torch.arange(size, device=y.device) * stride - padding
+        for size, stride, padding in zip(y.shape[2:], window.stride, window.padding, strict=True)
+    )
+    return top[:, None], left
 
 
 def max_pool_grad(dy: Tensor, taps: Tensor, shape: tuple[int, ...], window: Window) -> Tensor:
     """`taps` holds each maximum's place in its window, row by row."""
-    (_, kernel_w), stride, padding, _ = window
-    top, left = (
-        torch.arange(dy.shape[2 + axis], device=dy.device) * stride[axis] - padding[axis]
-        for axis in (0, 1)
-    )
-    pixels = (top[:, None] + taps.long() // kernel_w) * shape[3] + left + taps.long() % kernel_w
+    (top, left), kernel_w = window_corners(dy, window), window.kernel[1]
+    pixels = (top + taps.long() // kernel_w) * shape[3] + left + taps.long() % kernel_w
     dx = dy.new_zeros(*shape[:2], shape[2] * shape[3])
     return dx.scatter_add(2, pixels.reshape(*shape[:2], -1), dy.reshape(*shape[:2], -1)).view(shape)
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedconv.capture.purity import CONSTANTS, Obstacle, full_name
+from fusedconv.capture.purity import CONSTANTS, full_name
+from fusedconv.graph.obstacle import Obstacle
 
 _STRIDED = torch.strided
 

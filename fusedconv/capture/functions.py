@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fusedconv.capture import purity
-from fusedconv.capture.purity import CONSTANTS, Obstacle
+from fusedconv.capture.purity import CONSTANTS
+from fusedconv.graph.obstacle import Obstacle
 
 
 def _names(text: str) -> frozenset[str]:

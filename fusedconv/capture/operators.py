@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedconv import torch_private
-from fusedconv.capture.purity import Obstacle
+from fusedconv.graph.obstacle import Obstacle
 from fusedconv.torch_private import Operator
 
 aten, Tag = torch.ops.aten, torch.Tag
@@ -18,6 +18,16 @@ _PLAIN_VIEWS = {
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
 }
+
+# For each operator that makes random numbers: one that makes the same tensor without them, and the
+# method that then draws the same numbers.
+RANDOM_FACTORIES = {
+    aten.rand.default: (aten.zeros.default, "uniform_"),
+    aten.randn.default: (aten.zeros.default, "normal_"),
+    aten.rand_like.default: (aten.zeros_like.default, "uniform_"),
+    aten.randn_like.default: (aten.zeros_like.default, "normal_"),
+}
+RANDOM_FILLS = (aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default)
 
 
 class Facts(NamedTuple):
@@ -61,26 +71,30 @@ def facts_of(operator: Operator) -> Facts:
     )
 
 
+def _named(facts: Facts, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip(facts.argument_names, args, strict=False)) | kwargs
+
+
 def check(facts: Facts, args: Any, kwargs: Any) -> None:
-    """Raises if a replay of this call could differ from the plain model's, or hide a write."""
-    if facts.is_random or facts.reads_values or "batch_norm" in facts.name:
-        named = dict(zip(facts.argument_names, args, strict=False)) | kwargs
+    """Raises if a replay of this call could differ from the plain model's."""
+    if facts.is_random or facts.reads_values:
+        named = _named(facts, args, kwargs)
         has_dropout = "dropout_p" in facts.argument_names
         if facts.is_random and (named.get("dropout_p") or not has_dropout):
-            raise Obstacle("draws random numbers")
+            raise Obstacle(f"draws random numbers with {facts.name}")
         if facts.reads_values and not (facts.name == "index" and _are_integers(named["indices"])):
             raise Obstacle("reads a tensor's value")
-        if named.get("running_mean") is not None and named.get("training"):
-            raise Obstacle("updates a batch norm's running statistics")
+
+
+def updated_statistics(facts: Facts, args: Any, kwargs: Any) -> list[Tensor]:
+    """Those that a batch norm writes to, which its schema does not say."""
+    named = _named(facts, args, kwargs) if "batch_norm" in facts.name else {}
+    found = (named.get("running_mean"), named.get("running_var")) if named.get("training") else ()
+    return [tensor for tensor in found if tensor is not None]
 
 
 def _are_integers(indices: list[Tensor | None]) -> bool:
     return all(i is None or i.dtype not in (torch.bool, torch.uint8) for i in indices)
-
-
-def as_strided(x: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
-    """PyTorch's counts its offset from the start of the storage, which in a plan is the arena's."""
-    return x.as_strided(shape, strides, x.storage_offset() + offset)
 
 
 def empty_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Any:

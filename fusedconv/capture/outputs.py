@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fusedconv.capture import purity
-from fusedconv.capture.purity import Obstacle, full_name
+from fusedconv.capture.purity import full_name
+from fusedconv.graph.obstacle import Obstacle
 
 # Takes a call's tensors, and adds each object that it makes, so that parts can be shared.
 Step = Callable[[list[Any]], Any]

@@ -13,11 +13,6 @@ import torch
 
 from fusedconv import torch_private
 
-
-class Obstacle(Exception):
-    """Why a call's Python cannot be skipped. It reads as the end of a sentence about the call."""
-
-
 # They cannot change, and lead to no other object.
 CONSTANTS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}

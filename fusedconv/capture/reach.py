@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from fusedconv.capture import purity
-from fusedconv.capture.purity import CONSTANTS, Obstacle, full_name
+from fusedconv.capture.purity import CONSTANTS, full_name
 from fusedconv.capture.snapshot import ABSENT, Snapshot
+from fusedconv.graph.obstacle import Obstacle
 
 _MOST_OBJECTS = 100_000
 _NATIVE_METHODS = (types.BuiltinFunctionType, types.MethodWrapperType)

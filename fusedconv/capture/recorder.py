@@ -14,12 +14,14 @@ from fusedconv import torch_private
 from fusedconv.capture import functions, operators
 from fusedconv.capture.arguments import Arguments, flatten
 from fusedconv.capture.outputs import Step, Template
-from fusedconv.capture.purity import Obstacle
 from fusedconv.capture.reach import Reach
 from fusedconv.capture.tape import Compute, Tape
 from fusedconv.capture.transcript import Exchange, Transcript, answer_of
 from fusedconv.capture.watcher import Watcher, located
 from fusedconv.graph.graph import Graph
+from fusedconv.graph.obstacle import Obstacle
+from fusedconv.graph.operators import as_strided
+from fusedconv.graph.ops import Call
 from fusedconv.graph.values import Value
 
 _DIVERGED = "gets other answers from PyTorch at this size"
@@ -36,8 +38,13 @@ class Recording(NamedTuple):
     transcript: Transcript | None = None  # If it may hold for other sizes.
 
 
+class Abandoned(BaseException):
+    """Ends a call that was only made to be recorded. No `except Exception` stops it."""
+
+
 class _Current(threading.local):
     recorder: "Recorder | None" = None
+    is_plain = False  # No module may have a plan for now.
 
 
 current = _Current()
@@ -66,7 +73,8 @@ class _DispatchMode(torch_private.DispatchMode):
 class Recorder:
     """`names` has the modules' names by their `id`, and the empty one for the module called.
 
-    With a transcript for `known`, it follows that instead of watching the Python.
+    With a transcript for `known`, it follows that instead of watching the Python. Without a way to
+    `compute`, an obstacle ends the call with `Abandoned`.
     """
 
     def __init__(
@@ -74,15 +82,15 @@ class Recorder:
         known: Reach | Transcript,
         arguments: Arguments,
         names: Mapping[int, str],
-        compute: Compute,
+        compute: Compute | None,
     ) -> None:
         self._reach = reach = known if isinstance(known, Reach) else known.reach
         self._arguments, self._names = arguments, names
-        self._is_differentiated = torch.is_grad_enabled() and any(
-            tensor.requires_grad for tensor in arguments.tensors
-        )
-        self._tape = Tape(arguments.tensors, reach.objects, self._is_differentiated, compute)
-        self._watcher = Watcher(reach, self._is_differentiated, self._detach)
+        self._tape = Tape(arguments.tensors, reach.objects, compute or (lambda *_: []))
+        self._goes_on = compute is not None
+        self._watcher = Watcher(reach, self._detach)
+        self._saves = torch.is_grad_enabled()
+        self._returned_as_views: set[int] = set()  # The positions of such outputs with a gradient.
         self._casts = False
         self._layer: str | None = None
         self._exchanges: list[Exchange] = []
@@ -160,19 +168,28 @@ class Recorder:
         """The rest of the call runs as usual, on true values."""
         if not self._watcher.obstacle:
             self._watcher.obstacle = located(obstacle, sys._getframe())
-            self._tape.fill_placeholders()
+            self._prepare_to_go_on()
+
+    def _prepare_to_go_on(self) -> None:
+        if not self._goes_on:
+            raise Abandoned(str(self._watcher.obstacle))
+        self._tape.fill_placeholders()
 
     def _detach(self, obstacle: Obstacle | None = None) -> None:
         self._watcher.stop()
         if current.recorder is self:
             current.recorder = None
             torch_private.pop_modes()
+            if self._saves:
+                torch_private.pop_saved_tensor_hooks()
             torch.set_autocast_cache_enabled(self._had_cast_cache)
             if self._was_collecting:
                 gc.enable()
         if obstacle:
             self._watcher.obstacle = self._watcher.obstacle or obstacle
-            self._tape.fill_placeholders()
+            self._prepare_to_go_on()
+        if self._watcher.obstacle:
+            self._tape.saved.close(is_needed=True)
 
     def record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Recording:
         modes = torch_private.modes()
@@ -183,6 +200,8 @@ class Recorder:
         torch.set_autocast_cache_enabled(False)
         current.recorder = self
         torch_private.push_modes(_FunctionMode(self, self._watcher), _DispatchMode(self))
+        if self._saves:
+            torch_private.push_saved_tensor_hooks(*self._tape.saved.hooks)
         try:
             if self._expected is None:
                 result = self._watcher.run(function, args, kwargs)
@@ -202,6 +221,8 @@ class Recorder:
                 given = {id(container) for container in self._arguments.containers}
                 template = Template(result, self._tensor_step, self._reach.objects, given)
                 self._check_outputs()
+                self._check_state()
+                tape.saved.close(is_needed=False)
                 return Recording(tape.weights, None, None, tape.graph, template, self._transcript())
             except Obstacle as obstacle:
                 self._detach(obstacle)
@@ -242,19 +263,37 @@ class Recorder:
                 graph.outputs.append(whole)
             index = (graph.inputs + graph.outputs).index(whole)
             source = lambda made: made[0][index]  # noqa: E731
+            if tensor.requires_grad and self._saves and whole in graph.outputs:
+                graph.differentiable.add(position := graph.outputs.index(whole))
+                self._returned_as_views.update(() if value is whole else (position,))
         if value is whole:
             return source
         return _view_step(source, whole, value, tensor.requires_grad)
 
     def _check_outputs(self) -> None:
-        """A plan may compute on a copy of an output, which autograd would then not connect."""
+        """Finds the outputs that are computed on, whose gradient the caller may ask for."""
         graph = self._tape.graph
-        pending = set(graph.outputs) if self._is_differentiated else set()
-        returned: set[Value] = set()
+        pending = {graph.outputs[position]: position for position in graph.differentiable}
+        returned: dict[Value, tuple[int, bool]] = {}
         for node in graph.nodes if pending else ():
-            if not node.is_view and any(value.root in returned for value in node.inputs):
-                raise Obstacle("returns a tensor with a gradient, and also computes on with it")
-            returned.update(value.root for value in pending.intersection(node.results))
+            for value in () if node.is_view else node.inputs:
+                if value.root in returned:
+                    position, is_copy = returned[value.root]
+                    # The passes would let its readers read what it was made from.
+                    if is_copy or position in self._returned_as_views:
+                        raise Obstacle("returns a view or a cast, and also computes on with it")
+                    graph.tapped.add(position)
+            is_copy = type(node.op) is Call and node.op.name in ("_to_copy", "clone")
+            returned |= {v.root: (pending[v], is_copy) for v in node.results if v in pending}
+
+    def _check_state(self) -> None:
+        graph, addresses = self._tape.graph, []
+        for tensor in (*self._tape.weights, *self._arguments.tensors) if graph.state else ():
+            addresses.append(tensor.untyped_storage().data_ptr())
+        pairs = list(zip((*graph.weights, *graph.inputs), addresses, strict=False))
+        updated = {address for value, address in pairs if value in graph.state}
+        if any(address in updated for value, address in pairs if value not in graph.state):
+            raise Obstacle("reads a tensor that it also updates")
 
 
 def _view_step(source: Step, whole: Value, view: Value, has_gradient: bool) -> Step:
@@ -264,6 +303,6 @@ def _view_step(source: Step, whole: Value, view: Value, has_gradient: bool) -> S
 
     def build(made: list[Any]) -> Tensor:
         base = source(made)
-        return operators.as_strided(base if has_gradient else base.detach(), *geometry)
+        return as_strided(base if has_gradient else base.detach(), *geometry)
 
     return build

@@ -48,6 +48,22 @@ class Snapshot:
     def items(self, collection: Iterable[Any]) -> list[Any]:
         return self._collections.setdefault(id(collection), (collection, list(collection)))[1]
 
+    def restore(self) -> None:
+        """Undoes any change, but for the order of a dict's keys."""
+        for owner, name, value in self._attributes.values():
+            if not _same(_attribute(owner, name), value):
+                delattr(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
+        added = ((t, k, ABSENT) for t, keys in self._tables.values() for k in t.keys() - keys)
+        for table, key, value in (*self._entries.values(), *added):
+            if not _same(dict.get(table, key, ABSENT), value):
+                table.pop(key) if value is ABSENT else table.update({key: value})
+        for collection, items in self._collections.values():
+            if hasattr(collection, "clear") and not _all_same(list(collection), items):
+                collection.clear()
+                collection.update(items) if isinstance(collection, set) else collection.extend(
+                    items
+                )
+
     def comparison(self) -> Callable[[], bool]:
         """Says whether all that has been read so far is still the same."""
         size = len(self._attributes) + len(self._entries)

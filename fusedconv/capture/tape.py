@@ -2,7 +2,8 @@
 
 Convolutions are not run, since PyTorch would first plan or time each one. They return zeros, and
 what depends on those is a placeholder, right in all but its values. `fill_placeholders` computes
-the true values as soon as anything might look at them.
+the true values as soon as anything might look at them. Random draws and updates of running
+statistics are put off in the same way, so that the plan or that computation makes them, once.
 """
 
 import weakref
@@ -16,12 +17,16 @@ from fusedconv import torch_private
 from fusedconv.capture import operators
 from fusedconv.capture.arguments import check_tensor
 from fusedconv.capture.operators import Facts
-from fusedconv.capture.purity import CONSTANTS, Obstacle
+from fusedconv.capture.purity import CONSTANTS
+from fusedconv.capture.saved import SavedTensors
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import covers
-from fusedconv.graph.ops import Call, Copy, Operand
+from fusedconv.graph.obstacle import Obstacle
+from fusedconv.graph.operators import as_strided, call_of
+from fusedconv.graph.ops import Call, Copy, Draw, Operand
 from fusedconv.graph.values import Value, describe
 
+aten = torch.ops.aten
 # Takes a graph, its weights and its inputs, and returns its outputs.
 Compute = Callable[[Graph, list[Tensor], list[Tensor]], list[Tensor]]
 
@@ -39,21 +44,19 @@ def _mark(argument: Any, tensors: list[Tensor]) -> Any:
 class Tape:
     """`reachable` has the `id` of each object that the guards cover."""
 
-    def __init__(
-        self,
-        inputs: list[Tensor],
-        reachable: Container[int],
-        is_differentiated: bool,
-        compute: Compute,
-    ) -> None:
+    def __init__(self, inputs: list[Tensor], reachable: Container[int], compute: Compute) -> None:
         self.graph = Graph([Value(describe(tensor)) for tensor in inputs], [], [], [])
         self.weights: list[Tensor] = []
         self._inputs, self._reachable, self._compute = inputs, reachable, compute
-        self._is_differentiated = is_differentiated
+        self._allows_gradients = torch.is_grad_enabled()
+        self.saved = SavedTensors(self._placeholder_in)
+        self._has_gradient: dict[Value, bool] = {}  # For each weight that has been read.
+        self._has_effects = False
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         # For each root that the call made, the last value that covers all of its memory.
         self.latest: dict[Value, Value] = {}
         self._placeholders: dict[Value, tuple[weakref.ref[Any], int]] = {}
+        self._roots: dict[int, Value] = {}  # The placeholders, by the `id` of their storage.
         self._defers = True
         self._exact: set[Value] = set()  # Roots that the model itself cast.
         for tensor, value in zip(inputs, self.graph.inputs, strict=True):
@@ -79,22 +82,27 @@ class Tape:
 
     def fill_placeholders(self) -> None:
         placeholders, self._placeholders, self._defers = self._placeholders, {}, False
-        alive = [
-            (self.latest[root], storage, offset)
-            for root, (reference, offset) in placeholders.items()
-            if (storage := reference()) is not None and root.spec.count
+        has_effects, self._has_effects = self._has_effects, False
+        storages = {root: reference() for root, (reference, _) in placeholders.items()}
+        roots = [
+            root
+            for root, storage in storages.items()
+            if (storage is not None or self.saved.has(root)) and root.spec.count
         ]
-        if not alive:
+        if not roots and not has_effects:
             return
-        with (
-            torch_private.without_function_modes(),
-            torch_private.without_dispatch_modes(),
-            torch.no_grad(),
-        ):
-            graph = self.graph.copy([value for value, _, _ in alive])
+        with torch_private.unrecorded(), torch.no_grad():
+            graph = self.graph.copy([self.latest[root] for root in roots])
             results = self._compute(graph, self.weights, self._inputs)
-            for (value, storage, offset), result in zip(alive, results, strict=True):
-                result.new_empty(0).set_(storage, offset, *value.spec[:2]).copy_(result)
+            for root, result in zip(roots, results, strict=True):
+                storage, offset = storages[root], placeholders[root][1]
+                if storage is None and result.storage_offset() == offset:
+                    storage = result.untyped_storage()
+                else:
+                    storage = result.new_empty(0).untyped_storage() if storage is None else storage
+                    place = result.new_empty(0).set_(storage, offset, result.shape, result.stride())
+                    place.copy_(result)
+                self.saved.fill(root, storage)
 
     def _as_call(self, facts: Facts, args: Any, kwargs: Any) -> tuple[Call, list[Tensor]]:
         tensors: list[Tensor] = []
@@ -111,31 +119,96 @@ class Tape:
         arguments = tuple(marked[:count]), keywords
         return Call(facts.target, *arguments, strides, facts.name, False, tuple(written)), tensors
 
-    def _check_gradients(self, facts: Facts, tensors: list[Tensor], values: list[Value]) -> None:
-        for tensor, value in zip(tensors, values, strict=True):
-            if not tensor.requires_grad or facts.name == "detach":
-                continue
-            if not torch.is_grad_enabled():
-                if self._is_differentiated:
-                    raise Obstacle("turns gradients off for a part that has them")
-            elif not self._is_differentiated or not (
-                value.root in self.latest or value.root in self.graph.inputs
-            ):
-                raise Obstacle("uses a weight that needs a gradient")
+    def _read(self, call: Call, tensors: list[Tensor], values: list[Value]) -> None:
+        """Notes which values have a gradient, and detaches those whose gradient stops here."""
+        is_tracked = torch.is_grad_enabled()
+        for position, (tensor, value) in enumerate(zip(tensors, values, strict=True)):
+            root, has_gradient = value.root, is_tracked and tensor.requires_grad
+            if has_gradient and not self._allows_gradients:
+                raise Obstacle("turns gradients on")
+            if root in self.graph.state:
+                raise Obstacle("reads a tensor that it also updates")
+            is_weight = root not in self.latest and root not in self.graph.inputs
+            if is_weight and value is root:
+                if self._has_gradient.setdefault(root, has_gradient) != has_gradient:
+                    raise Obstacle("uses a weight both with and without its gradient")
+            elif tensor.requires_grad and self._allows_gradients and not is_tracked:
+                if position in call.written:
+                    raise Obstacle("writes to a tensor behind the back of its gradient")
+                if not is_weight or self._has_gradient[root]:
+                    values[position] = Value(value.spec, root, value.offset)
+                    detach = call_of(aten.detach.default, (value,), is_view=True)
+                    self.graph.nodes.append(Node(detach, (value,), (values[position],)))
+            if has_gradient and value is root and root not in self.latest:
+                self.graph.differentiated.add(root)
+
+    def _update(self, tensor: Tensor) -> Value:
+        value = self.value_of(tensor)
+        is_weight = not (value.base or value in self.latest or value in self.graph.inputs)
+        if not is_weight or tensor.requires_grad:
+            raise Obstacle("writes to its input, or to a tensor of the model")
+        if value in self._has_gradient:
+            raise Obstacle("reads a tensor that it also updates")
+        self.graph.state.add(value)
+        return value
+
+    def _add_effect(self, op: Any, inputs: Any, results: Any, layers: tuple[str, ...]) -> None:
+        self._has_effects = True
+        self.graph.nodes.append(Node(op, inputs, results, layers, has_effect=True))
+
+    def _draw(self, op: Draw, tensor: Tensor, layers: tuple[str, ...]) -> Value:
+        self._bind(tensor, value := Value(describe(tensor)), True)
+        self._add_effect(op, (), (value,), layers)
+        return value
+
+    def _run_random(self, operator: Any, args: Any, kwargs: Any, layers: tuple[str, ...]) -> Any:
+        """None for a draw that cannot be made before everything else."""
+        if operator in operators.RANDOM_FACTORIES:
+            factory, method = operators.RANDOM_FACTORIES[operator]
+            result = factory(*args, **kwargs)
+            check_tensor(result)
+            self._draw(Draw(method, ()), result, layers)
+            return result
+        nodes = self.graph.nodes
+        if operator in operators.RANDOM_FILLS and not kwargs and nodes:
+            last = nodes[-1]
+            is_empty = type(last.op) is Call and "empty" in last.op.name
+            if is_empty and last.results == (self.value_of(args[0]),):
+                self._draw(Draw(operator.overloadpacket.__name__, args[1:]), args[0], layers)
+                return args[0]
+        if operator is aten.native_dropout.default and args[2] and 0 < args[1] < 1:
+            x, rate, _ = args
+            mask = torch.zeros_like(x, dtype=torch.bool)
+            self._draw(Draw("dropout", (rate,), x.dtype), mask, layers)
+            masking = aten.native_dropout_backward.default, (x, mask, 1 / (1 - rate)), {}
+            return self.run(*masking, layers[0] if layers else None, False), mask
+        return None
 
     def run(self, operator: Any, args: Any, kwargs: Any, layer: str | None, casts: bool) -> Any:
         """`casts` says that autocast is in charge. After an obstacle the call is yet to be made."""
-        facts = operators.facts_of(operator)
+        facts, layers = operators.facts_of(operator), () if layer is None else (layer,)
         if facts.name == "lift_fresh":  # A tensor made of Python's numbers.
             source = self._add_weight(args[0].clone())
             self.graph.literals.add(source)
             self._bind(args[0], made := Value(source.spec), False)
             self.graph.nodes.append(Node(Copy(), (source,), (made,)))
             return args[0]
+        if (
+            facts.is_random
+            and (drawn := self._run_random(operator, args, kwargs, layers)) is not None
+        ):
+            return drawn
         operators.check(facts, args, kwargs)
         call, tensors = self._as_call(facts, args, kwargs)
         values = [self.value_of(tensor) for tensor in tensors]
-        self._check_gradients(facts, tensors, values)
+        if facts.name == "add_" and len(values) == 1 and values[0].root not in self.latest:
+            if tensors[0].dtype != torch.int64 or type(args[1]) is not int:
+                raise Obstacle("writes to its input, or to a tensor of the model")
+            self._add_effect(call, (self._update(tensors[0]),), (), layers)  # A counter.
+            return tensors[0]
+        if statistics := operators.updated_statistics(facts, args, kwargs):
+            return self._run_updating(operator, call, tensors, statistics, layers)
+        self._read(call, tensors, values)
         roots = [value.base or value for value in values]
         for position in (0,) if facts.reshapes_in_place else call.written:
             if roots[position] not in self.latest:
@@ -152,6 +225,8 @@ class Tape:
             and facts.name not in ("_to_copy", "cat")
         )
         if unreal and is_fragile:
+            if self._has_effects:
+                raise Obstacle("indexes by a computed tensor after a draw or an update")
             self.fill_placeholders()
             unreal = []
         result: Any = None
@@ -164,13 +239,32 @@ class Tape:
             raise Obstacle(f"raises a {type(error).__name__}") from None
         if facts.name == "as_strided":
             geometry = list(result.shape), list(result.stride()), result.storage_offset() - offset
-            call = call._replace(target=operators.as_strided, args=(Operand(0), *geometry))
+            call = call._replace(target=as_strided, args=(Operand(0), *geometry))
         results = self._results(call, tensors, values, result, is_unreal)
         if not call.written and any(value and value.base for value in results):
             call = call._replace(is_view=True)
         may_narrow = casts and self._exact.isdisjoint(roots)
-        layers = () if layer is None else (layer,)
         self.graph.nodes.append(Node(call, tuple(values), results, layers, may_narrow))
+        return result
+
+    def _run_updating(
+        self, operator: Any, call: Call, tensors: list[Tensor], statistics: Any, layers: Any
+    ) -> Any:
+        """A batch norm in training, which for now updates copies."""
+        updated = {id(tensor): self._update(tensor) for tensor in statistics}
+        others = [tensor for tensor in tensors if id(tensor) not in updated]
+        read = [self.value_of(tensor) for tensor in others]
+        self._read(call._replace(written=()), others, read)
+        remaining = iter(read)
+        values = [updated.get(id(tensor)) or next(remaining) for tensor in tensors]
+        args, kwargs = call.bind([t.clone() if id(t) in updated else t for t in tensors])
+        try:
+            result = operator(*args, **kwargs)
+        except Exception as error:
+            raise Obstacle(f"raises a {type(error).__name__}") from None
+        is_unreal = any(value.root in self._placeholders for value in values)
+        results = self._results(call._replace(written=()), tensors, values, result, is_unreal)
+        self._add_effect(call, tuple(values), results, layers)
         return result
 
     def _results(
@@ -212,3 +306,10 @@ class Tape:
     def _note_placeholder(self, tensor: Tensor, value: Value) -> None:
         place = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset()) - value.offset
         self._placeholders.setdefault(value.root, place)
+        self._roots[id(tensor.untyped_storage())] = value.root
+
+    def _placeholder_in(self, tensor: Tensor) -> Value | None:
+        storage = tensor.untyped_storage()
+        root = self._roots.get(id(storage))
+        is_it = root in self._placeholders and self._placeholders[root][0]() is storage
+        return root if is_it and tensor.numel() else None

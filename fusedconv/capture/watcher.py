@@ -9,12 +9,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from fusedconv import torch_private
 from fusedconv.capture import bytecode, purity
-from fusedconv.capture.purity import Obstacle
 from fusedconv.capture.reach import Reach
+from fusedconv.graph.obstacle import Obstacle
 
 # Frames that only pass a call on, so that what they call is watched.
 _FORWARDING_MODULES = ("fusedconv.runtime.methods", "fusedconv.runtime.compiler")
@@ -26,11 +27,8 @@ _python.PyThreadState_Get.restype = ctypes.c_void_p
 class Watcher:
     """`on_obstacle` must call `stop`."""
 
-    def __init__(
-        self, reach: Reach, is_differentiated: bool, on_obstacle: Callable[[Obstacle], None]
-    ) -> None:
-        self._reach, self._is_differentiated = reach, is_differentiated
-        self._on_obstacle = on_obstacle
+    def __init__(self, reach: Reach, on_obstacle: Callable[[Obstacle], None]) -> None:
+        self._reach, self._on_obstacle = reach, on_obstacle
         self.modules: list[nn.Module] = []  # Those being called, from the outermost.
         # One that a mode met. It is reported once PyTorch has left the mode, which can then go.
         self.obstacle: Obstacle | None = None
@@ -79,7 +77,7 @@ class Watcher:
                 frame.f_trace_lines = False
                 return self._on_module_event
             if module == "torch.autograd.function" and code.co_name == "apply":
-                if self._is_differentiated:
+                if _needs_gradient(frame.f_locals["args"], frame.f_locals["kwargs"]):
                     raise Obstacle("calls an autograd.Function whose gradient is needed")
                 self._reach.add_names(("forward", "setup_context"))
                 return None
@@ -124,6 +122,12 @@ class Watcher:
         except Obstacle as obstacle:
             self._on_obstacle(located(obstacle, frame))
         return self._on_line
+
+
+def _needs_gradient(args: Any, kwargs: Any) -> bool:
+    with torch_private.without_function_modes():
+        tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor))
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def located(obstacle: Obstacle, frame: FrameType | None) -> Obstacle:

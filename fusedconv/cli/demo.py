@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fusedconv.cli.errors import CommandError, require
 from fusedconv.cli.photos import read_photo, sample_photo
 from fusedconv.runtime.explain import explain
-from fusedconv.runtime.freeze import freeze
+from fusedconv.runtime.models import freeze
 
 _TOP = 5
 

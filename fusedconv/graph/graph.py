@@ -17,6 +17,7 @@ class Node:
     results: tuple[Any, ...]  # Values, and None for what nothing reads.
     layers: tuple[str, ...] = ()  # The modules that it came from.
     may_narrow: bool = False  # It ran under autocast, and the model did not ask for float32.
+    has_effect: bool = False  # It draws random numbers, or updates the graph's state.
 
     @property
     def result(self) -> Value:
@@ -34,40 +35,52 @@ class Node:
 
 @dataclass
 class Graph:
-    """A pure function of `inputs` and `weights`: no node writes to either."""
+    """A function of `inputs` and `weights`. No node writes to either, except to the `state`.
+
+    A training step is several graphs that run in turn: its forward pass, and the backward pass of
+    each segment. They hand values on as `kept` and `received`.
+    """
 
     inputs: list[Value]
     weights: list[Value]  # Parameters, buffers and any other tensors that outlive a call.
     nodes: list[Node]
     outputs: list[Value]
     literals: set[Value] = field(default_factory=set)  # The weights that can never change.
+    state: set[Value] = field(default_factory=set)  # Weights that nodes update, and none reads.
+    differentiated: set[Value] = field(default_factory=set)  # Inputs and weights with a gradient.
+    # The positions of the outputs that have a gradient, and of those among them that nodes read.
+    differentiable: set[int] = field(default_factory=set)
+    tapped: set[int] = field(default_factory=set)
     # The passes fill in the rest.
+    received: list[Value] = field(default_factory=list)
+    kept: list[Value] = field(default_factory=list)
     folds: list[Node] = field(default_factory=list)  # They run only when a weight changes.
     replayed: slice = field(default_factory=lambda: slice(0, 0))  # Nodes with fixed addresses.
     offsets: dict[Value, int] = field(default_factory=dict)  # In the arena, in bytes.
     arena_bytes: int = 0
     loose_bytes: int = 0  # What the replayed nodes need for results that PyTorch allocates.
+    frame_offsets: dict[Value, int] = field(default_factory=dict)  # In a training call's memory.
 
     @property
     def device(self) -> torch.device:
         """The first GPU that it is given a tensor on, or else the CPU."""
-        devices = (value.spec.device for value in (*self.inputs, *self.weights))
+        devices = (value.spec.device for value in (*self.inputs, *self.weights, *self.received))
         return next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
 
     def users(self) -> dict[Value, list[Node | None]]:
-        """Who reads each value. None stands for the caller."""
+        """Who reads each value. None stands for the caller, or a later graph."""
         users: dict[Value, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for value in node.inputs:
                 users[value].append(node)
-        for value in self.outputs:
+        for value in (*self.outputs, *self.kept):
             users[value].append(None)
         return users
 
     def last_uses(self) -> dict[Value, int]:
         """The position of each value's last reader. The caller comes after all nodes."""
         uses = {value: i for i, node in enumerate(self.nodes) for value in node.inputs if value}
-        return uses | dict.fromkeys(self.outputs, len(self.nodes))
+        return uses | dict.fromkeys((*self.outputs, *self.kept), len(self.nodes))
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.results if value}
@@ -89,25 +102,30 @@ class Graph:
             inputs, results = (tuple(map(twins.get, vs)) for vs in (node.inputs, node.results))
             nodes.append(replace(node, inputs=inputs, results=results))
         outputs = [twins[value] for value in outputs]
-        return Graph([*self.inputs], [*self.weights], nodes, outputs, self.literals)
+        return Graph([*self.inputs], [*self.weights], nodes, outputs, self.literals, self.state)
 
     def __str__(self) -> str:
         names: dict[Any, str] = {None: "_"}
         names |= {value: f"x{i}" for i, value in enumerate(self.inputs)}
         names |= {value: f"w{i}" for i, value in enumerate(self.weights)}
+        names |= {value: f"r{i}" for i, value in enumerate(self.received)}
         for prefix, nodes in (("f", self.folds), ("v", self.nodes)):
             results = (value for node in nodes for value in node.results if value)
             names |= {value: f"{prefix}{i}" for i, value in enumerate(results)}
 
         def declared(value: Value) -> str:
             place = f" at {self.offsets[value]}" if value in self.offsets else ""
+            if value in self.frame_offsets:
+                place = f" at {self.frame_offsets[value]} of the frame"
             alias = f" in {names[value.base]} + {value.offset}" if value.base else ""
             return f"{names[value]}: {value.spec}{alias}{place}"
 
         lines = [f"input {declared(value)}" for value in self.inputs]
+        lines += [f"received {declared(value)}" for value in self.received]
         for node in (*self.folds, *self.nodes):
             results_text = ", ".join(declared(value) for value in node.results if value)
             operands = ", ".join(names[value] for value in node.inputs)
             comment = f"  # {', '.join(filter(None, node.layers))}" if any(node.layers) else ""
             lines.append(f"{results_text} = {node.op}({operands}){comment}")
+        lines += [f"keep {', '.join(names[value] for value in self.kept)}"] if self.kept else []
         return "\n".join([*lines, f"return {', '.join(names[value] for value in self.outputs)}"])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedconv.graph.values import Value
+from fusedconv.graph.values import TensorSpec, Value
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, int, int, int]:
@@ -57,6 +57,11 @@ def dense_like(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
 @functools.lru_cache(4096)
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return same_order(shape, strides, dense_like(shape, strides))
+
+
+def dense_spec(spec: TensorSpec) -> TensorSpec:
+    """That of a gradient, or of a copy that keeps the layout."""
+    return spec if is_dense(*spec[:2]) else spec._replace(strides=dense_like(*spec[:2]))
 
 
 def covers(value: Value) -> bool:

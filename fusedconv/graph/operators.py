@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusedconv.activations import Activation, parse_activation
-from fusedconv.graph.ops import Call
+from fusedconv.graph.ops import Call, Operand
+from fusedconv.graph.values import Value
 from fusedconv.torch_private import Operator, schema_of
 
 _SELU = (1.6732632423543772, 1.0507009873554805, 1)
@@ -25,6 +27,18 @@ UPSAMPLINGS = frozenset(
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 # Their `out` variants take any strides, and keep them.
 _WRITE_ANYWHERE = {"cat", "mean", "upsample_nearest2d", "upsample_bilinear2d", *MATRIX_PRODUCTS}
+
+
+def as_strided(x: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
+    """PyTorch's counts its offset from the start of the storage, which in a plan is the arena's."""
+    return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+
+def call_of(target: Any, inputs: tuple[Value, ...], *args: Any, is_view: bool = False) -> Call:
+    """One that takes the inputs, and then `args`."""
+    name = target.overloadpacket.__name__ if isinstance(target, Operator) else target.__name__
+    operands, strides = map(Operand, range(len(inputs))), [value.spec.strides for value in inputs]
+    return Call(target, (*operands, *args), {}, tuple(strides), name, is_view)
 
 
 def is_pointwise(op: Call) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fusedconv.activations import IDENTITY, Activation
 
 Pair = tuple[int, int]
@@ -67,8 +69,22 @@ class Copy(NamedTuple):
         return "copy"
 
 
+class Draw(NamedTuple):
+    """(): random numbers from this method of a tensor, or the mask of a dropout of `dtype`."""
+
+    method: str
+    args: tuple[Any, ...]
+    dtype: torch.dtype | None = None
+
+    def __str__(self) -> str:
+        return self.method.removesuffix("_")
+
+
 class Conv(NamedTuple):
-    """(x, weight, bias, scale, residual, mask), as for `conv_bias_act`."""
+    """(x, weight, bias, scale, residual, mask), as for `conv_bias_act`.
+
+    One that `feeds_norm` may have a second result: partial sums for that norm's statistics.
+    """
 
     stride: Pair
     padding: Pair
@@ -78,6 +94,7 @@ class Conv(NamedTuple):
     activation: Activation = IDENTITY
     absorbed: tuple[str, ...] = ()  # In words, such as "batch norm".
     channels_last: bool = False
+    feeds_norm: bool = False
 
     def __str__(self) -> str:
         return " + ".join(("conv", *self.absorbed))
@@ -92,8 +109,35 @@ class Norm(NamedTuple):
         return "batch norm"
 
 
+class NormInputs(NamedTuple):
+    x: Any
+    gamma: Any
+    beta: Any
+    running_mean: Any
+    running_variance: Any
+    batches: Any = None  # The counter that it adds 1 to.
+    moments: Any = None  # From the convolution.
+    residual: Any = None
+    residual_statistics: Any = None  # With these, the residual is yet to be normalised.
+
+
+class LiveNorm(NamedTuple):
+    """`NormInputs` -> (y, statistics, slopes): a batch norm with the statistics of its input.
+
+    The statistics are four rows: the mean, the inverse deviation, the scale and the shift.
+    """
+
+    momentum: float
+    eps: float
+    activation: Activation = IDENTITY
+    absorbed: tuple[str, ...] = ("batch norm",)
+
+    def __str__(self) -> str:
+        return " + ".join(self.absorbed)
+
+
 class Epilogue(NamedTuple):
-    """(x, bias, scale, residual): what `Conv` does after its sum, as a pass of its own."""
+    """(x, bias, scale, residual) -> (y, slopes): what `Conv` does after its sum, by itself."""
 
     activation: Activation
     absorbed: tuple[str, ...]
@@ -103,7 +147,7 @@ class Epilogue(NamedTuple):
 
 
 class MaxPool(NamedTuple):
-    """(x,)"""
+    """(x,) -> (y, taps): a maximum's place in its window as uint8, or in its image as int64."""
 
     window: Window
 
@@ -127,6 +171,18 @@ class Fold(NamedTuple):
 FOLD_TERM = 5  # Inputs of a `Fold` for each term.
 
 
+class Folds(NamedTuple):
+    """The inputs of each job in turn, and a result for each: many weights in few launches."""
+
+    jobs: tuple[Fold, ...]
+
+    def split(self, operands: Sequence[Any]) -> list[Sequence[Any]]:
+        return [operands[i : i + FOLD_TERM] for i in range(0, len(operands), FOLD_TERM)]
+
+    def __str__(self) -> str:
+        return f"cast {len(self.jobs)} tensors"
+
+
 class Joined(NamedTuple):
     """A convolution in one kernel with its shortcut, the 1x1 convolution after it, or a max pool.
 
@@ -146,4 +202,72 @@ class Joined(NamedTuple):
         return ", ".join(str(part) for part in parts if part)
 
 
-Op = Call | Copy | Conv | Norm | Epilogue | MaxPool | Fold | Joined
+class DataGrad(NamedTuple):
+    """(dy, weight, addend, gate): the gradient of a convolution's input, plus the addend.
+
+    The gate is that input, if a ReLU made it. The result is then the gradient before the ReLU.
+    """
+
+    conv: Conv
+
+    def __str__(self) -> str:
+        return "data gradient"
+
+
+class WeightGrad(NamedTuple):
+    """(x, dy)"""
+
+    conv: Conv
+
+    def __str__(self) -> str:
+        return "weight gradient"
+
+
+class EpilogueGrad(NamedTuple):
+    """(dy, a ReLU's output, mask, scale) -> the gradients of the sum, the bias and the residual."""
+
+    def __str__(self) -> str:
+        return "epilogue gradient"
+
+
+class ActivationGrad(NamedTuple):
+    """(dy, the slopes or a smooth activation's input) -> (dx, its sum for each channel)"""
+
+    activation: Activation
+
+    def __str__(self) -> str:
+        return f"{self.activation.kind.name} gradient"
+
+
+class NormGrad(NamedTuple):
+    """(dy, x, statistics, slopes) -> the gradients of x, gamma, beta and the residual.
+
+    A ReLU without a residual needs no slopes, as they follow from x.
+    """
+
+    activation: Activation
+
+    def __str__(self) -> str:
+        return "batch norm gradient"
+
+
+class MaxPoolGrad(NamedTuple):
+    """(dy, taps)"""
+
+    window: Window
+
+    def __str__(self) -> str:
+        return "max pool gradient"
+
+
+def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
+    """Slopes say on which piece of a piecewise-linear activation each element fell.
+
+    This is their size in bytes: one bit an element of 16 bits, unless it leaks, and else two.
+    """
+    is_gate = dtype.itemsize == 2 and activation.kind.name != "leaky_relu"
+    return (count + 7) // 8 * (1 if is_gate else 2)
+
+
+Forward = Call | Copy | Draw | Conv | Norm | LiveNorm | Epilogue | MaxPool | Fold | Folds | Joined
+Op = Forward | DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad

@@ -13,6 +13,7 @@ from fusedconv.backends import reference, slabs
 from fusedconv.backends.cuda import elementwise
 from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.dtypes import sum_dtype
+from fusedconv.graph.ops import slopes_size
 from fusedconv.ops.checks import (
     as_int,
     check_device,
@@ -124,7 +125,7 @@ def _depends_on_input(activation: Activation) -> bool:
 
 def empty_slopes(x: Tensor, activation: Activation) -> Tensor | None:
     if not activation.kind.smooth and _depends_on_input(activation):
-        size = elementwise.slopes_size(x.numel(), x.dtype, activation)
+        size = slopes_size(x.numel(), x.dtype, activation)
         return x.new_empty(size, dtype=torch.uint8)
     return None
 

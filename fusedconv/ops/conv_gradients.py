@@ -11,7 +11,7 @@ from fusedconv.backends import reference
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda import elementwise, native
 from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem
-from fusedconv.graph.layout import dense_strides, restrided
+from fusedconv.graph.layout import dense_strides
 from fusedconv.ops.routing import DIRECT, choose_backward_route
 
 
@@ -52,32 +52,19 @@ def operand_gradients(
     x: Tensor,
     weight: Tensor,
     needs: tuple[bool, bool],
-    earlier: Tensor | None = None,
-    gates: bool = False,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Those of x and the weight, as far as they are needed.
-
-    `earlier` is added to that of x. With `gates`, x is a ReLU's output, whose gradient is applied.
-    """
+    """Those of x and the weight, as far as they are needed."""
     needs_x, needs_weight = needs
     if not needs_x and not needs_weight:
         return None, None
     # A hook on saved tensors may give them back with other strides.
     if not direct or x.stride() != p.x.strides or weight.stride() != p.weight.strides:
-        dx, dweight = reference.conv_gradients(p, dconv, x, weight, needs_x, needs_weight)
-        if needs_x:
-            dx = dx if earlier is None else dx + earlier
-            dx = reference.epilogue_grad(dx, x if gates else None, None, None, False)[0]
-        return dx, dweight
+        return reference.conv_gradients(p, dconv, x, weight, needs_x, needs_weight)
 
     # The weight's comes first, so that the next layer finds the other one in L2.
-    grads: list[Tensor | None] = [None, None]
+    dx, dweight, no_epilogue = None, None, (None,) * 4
     if needs_weight:
-        grads[1] = cuda_conv.conv(p.gradient(WEIGHT_GRAD), x, dconv, None, None, None, None)
+        dweight = cuda_conv.conv(p.gradient(WEIGHT_GRAD), x, dconv, *no_epilogue)
     if needs_x:
-        problem = p.gradient(DATA_GRAD, earlier is not None, gates)
-        if earlier is not None and problem.residual:
-            earlier = restrided(earlier, problem.residual.strides)
-        gate = restrided(x, problem.mask.strides) if problem.mask else None
-        grads[0] = cuda_conv.conv(problem, dconv, weight, None, None, earlier, gate)
-    return grads[0], grads[1]
+        dx = cuda_conv.conv(p.gradient(DATA_GRAD), dconv, weight, *no_epilogue)
+    return dx, dweight

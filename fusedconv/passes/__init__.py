@@ -1,7 +1,7 @@
 """Turns a recorded graph into one that a backend runs. A pass may reuse its argument's parts."""
 
 from fusedconv.graph.graph import Graph
-from fusedconv.passes.arena import place_in_arena
+from fusedconv.passes.arena import place
 from fusedconv.passes.boundaries import separate_boundaries
 from fusedconv.passes.concatenation import distribute_norms
 from fusedconv.passes.dead_code import remove_dead_code
@@ -10,18 +10,23 @@ from fusedconv.passes.joining import Choose, join_neighbours
 from fusedconv.passes.layouts import choose_layouts
 from fusedconv.passes.precision import narrow
 from fusedconv.passes.recognition import recognise
+from fusedconv.passes.statistics import MomentsOf, share_norms_work
 from fusedconv.passes.weights import hoist_folds
 from fusedconv.passes.writes import remove_writes
 
 
-def optimise(graph: Graph, channels_last: bool, may_fold: MayFold, choose: Choose | None) -> Graph:
-    """Without `choose` the graph is for autograd: nothing is joined, and there is no arena."""
-    promised = [value.spec for value in graph.outputs]
+def simplify(graph: Graph, channels_last: bool, may_fold: MayFold) -> Graph:
+    """The passes that inference and training have in common. `training.py` goes on from here."""
     graph = recognise(remove_writes(remove_dead_code(graph)))
     graph = distribute_norms(remove_dead_code(narrow(graph)))
-    graph = choose_layouts(fuse(graph, may_fold), channels_last)
-    graph = hoist_folds(remove_dead_code(graph))
-    if choose is None:
-        return separate_boundaries(graph, promised, replays=False)
-    graph = separate_boundaries(join_neighbours(graph, choose), promised, replays=True)
-    return place_in_arena(graph)
+    return remove_dead_code(choose_layouts(fuse(graph, may_fold), channels_last))
+
+
+def for_inference(
+    graph: Graph, channels_last: bool, may_fold: MayFold, choose: Choose, moments_of: MomentsOf
+) -> Graph:
+    promised = [value.spec for value in graph.outputs]
+    graph = join_neighbours(hoist_folds(simplify(graph, channels_last, may_fold)), choose)
+    graph = separate_boundaries(share_norms_work(graph, moments_of), promised, replays=True)
+    place([graph])
+    return graph

@@ -2,14 +2,27 @@
 
 The outputs are left out, and so are the results of PyTorch's operators that cannot write to a given
 place, unless they enter or leave the replayed nodes.
+
+What one graph of a training step leaves for another goes to a second block, the frame, which
+belongs to that call alone. Other values use the frame's gaps where they fit.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import covers
-from fusedconv.graph.ops import Call, Epilogue, Joined
+from fusedconv.graph.ops import (
+    ActivationGrad,
+    Call,
+    Epilogue,
+    EpilogueGrad,
+    Joined,
+    LiveNorm,
+    NormGrad,
+)
 from fusedconv.graph.values import Value
 
 _ALIGNMENT = 256
@@ -26,7 +39,7 @@ class _Buffer:
 def _overwritable(node: Node) -> tuple[Value | None, ...]:
     """The inputs of which each element is read just before the result's is written."""
     op = node.op
-    if type(op) is Epilogue:
+    if type(op) in (Epilogue, LiveNorm, EpilogueGrad, ActivationGrad, NormGrad):
         return node.inputs[:1]
     if type(op) is Joined:
         # With its follower this kernel keeps two results alive, so it is where the peak lies.
@@ -35,17 +48,24 @@ def _overwritable(node: Node) -> tuple[Value | None, ...]:
     return node.inputs if is_pointwise and len(node.results) == 1 else ()
 
 
-def _pack(buffers: list[_Buffer]) -> int:
-    """Largest first, each at the lowest offset that is free throughout its life."""
-    placed: list[_Buffer] = []
+def _lowest_offset(buffer: _Buffer, placed: list[_Buffer]) -> int:
+    """That is free throughout its life."""
+    offset = 0
+    rivals = [b for b in placed if b.first <= buffer.last and buffer.first <= b.last]
+    for rival in sorted(rivals, key=lambda each: each.offset):
+        if offset + buffer.size <= rival.offset:
+            break
+        offset = max(offset, rival.offset + rival.size)
+    return offset
+
+
+def _pack(buffers: Iterable[_Buffer], placed: list[_Buffer], limit: float = math.inf) -> int:
+    """Adds those that fit to `placed`, the largest first. Returns the size of the block."""
     for buffer in sorted(buffers, key=lambda each: -each.size):
-        rivals = [b for b in placed if b.first <= buffer.last and buffer.first <= b.last]
-        for rival in sorted(rivals, key=lambda each: each.offset):
-            if buffer.offset + buffer.size <= rival.offset:
-                break
-            buffer.offset = max(buffer.offset, rival.offset + rival.size)
-        placed.append(buffer)
-    return max((buffer.offset + buffer.size for buffer in buffers), default=0)
+        if (offset := _lowest_offset(buffer, placed)) + buffer.size <= limit:
+            buffer.offset = offset
+            placed.append(buffer)
+    return max((buffer.offset + buffer.size for buffer in placed), default=0)
 
 
 def _spent_buffer(node: Node, position: int, buffers: dict[Value, _Buffer]) -> _Buffer | None:
@@ -59,30 +79,51 @@ def _spent_buffer(node: Node, position: int, buffers: dict[Value, _Buffer]) -> _
     return None
 
 
-def place_in_arena(graph: Graph) -> Graph:
-    last: dict[Value, int] = {}
-    for value, position in graph.last_uses().items():
-        last[value.root] = max(position, last.get(value.root, 0))
-    start, end, device = graph.replayed.start, graph.replayed.stop, graph.device
-    buffers: dict[Value, _Buffer] = {}
-    loose = []
-    for position, node in enumerate(graph.nodes):
+def _allot(
+    graph: Graph, origin: int, last: dict[Value, int], buffers: dict[Value, _Buffer]
+) -> None:
+    """Gives buffers to the results of a graph whose first node runs at the position `origin`."""
+    start, end = origin + graph.replayed.start, origin + graph.replayed.stop
+    device, outputs, kept, loose = graph.device, set(graph.outputs), set(graph.kept), []
+    for position, node in enumerate(graph.nodes, origin):
         can_write = type(node.op) is not Call or operators.with_out(node.op.target) is not None
         for value in filter(None, node.results):
             spec, until = value.spec, last.get(value, position)
-            if value.base or value in graph.outputs or spec.device != device or not spec.count:
+            if value.base or value in outputs or spec.device != device or not spec.count:
                 continue
             size = -(-spec.span * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
             crosses = start < end and (position < start <= until or position < end <= until)
-            if not (can_write or crosses):
+            if not (can_write or crosses or value in kept):
                 loose += [_Buffer(size, position, until)] if start <= position < end else []
             elif value is node.result and (spent := _spent_buffer(node, position, buffers)):
                 buffers[value], spent.last = spent, until
             else:
                 buffers[value] = _Buffer(size, position, until)
-    graph.arena_bytes, graph.loose_bytes = (
-        _pack(list(dict.fromkeys(buffers.values()))),
-        _pack(loose),
-    )
-    graph.offsets = {value: buffer.offset for value, buffer in buffers.items()}
-    return graph
+    graph.loose_bytes = _pack(loose, [])
+
+
+def place(graphs: list[Graph]) -> int:
+    """For graphs that run in this order. Returns the size of their frame."""
+    origins, last = [0], {}
+    for graph in graphs:
+        uses = sorted(graph.last_uses().items(), key=lambda each: each[1])
+        last |= {value.root: origins[-1] + position for value, position in uses}
+        origins.append(origins[-1] + len(graph.nodes) + 1)
+    buffers: dict[Value, _Buffer] = {}
+    for graph, origin in zip(graphs, origins, strict=False):
+        _allot(graph, origin, last, buffers)
+
+    kept = dict.fromkeys(buffers[v] for graph in graphs for v in graph.kept if v in buffers)
+    others = [buffer for buffer in dict.fromkeys(buffers.values()) if buffer not in kept]
+    placed: list[_Buffer] = []
+    frame_bytes = _pack(kept, placed)
+    _pack(others if kept else (), placed, frame_bytes)
+    in_frame = set(placed)
+    arena_bytes = _pack([buffer for buffer in others if buffer not in in_frame], [])
+    for graph in graphs:
+        graph.arena_bytes = arena_bytes
+        for value in (*graph.received, *graph.producers()):
+            if buffer := buffers.get(value):
+                offsets = graph.frame_offsets if buffer in in_frame else graph.offsets
+                offsets[value] = buffer.offset
+    return frame_bytes

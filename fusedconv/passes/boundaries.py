@@ -6,7 +6,7 @@ Each output gets memory of its own, with the strides that the plain model gives 
 
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_like, same_order
-from fusedconv.graph.ops import Copy
+from fusedconv.graph.ops import Copy, Draw
 from fusedconv.graph.values import TensorSpec, Value
 
 
@@ -16,7 +16,9 @@ def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
     copies: dict[Value, Value] = {}
     for node in graph.nodes:
         given = [value for value in node.inputs if value and value.root in inputs]
-        if ready.issuperset(node.inputs) and (given or node.is_view):
+        is_free = ready.issuperset(node.inputs) and not node.has_effect
+        # A draw is not replayed, as PyTorch's generator must advance.
+        if type(node.op) is Draw or (is_free and (given or node.is_view)):
             front.append(node)
             if node.is_view:
                 ready.update(node.results)
@@ -37,16 +39,19 @@ def separate_boundaries(graph: Graph, promised: list[TensorSpec], replays: bool)
     direct = {
         value: position
         for position, (value, spec) in enumerate(zip(graph.outputs, promised, strict=True))
-        if value.base is None and same_order(spec.shape, spec.strides, value.spec.strides)
+        if value.base is None
+        and value not in graph.kept
+        and (value.spec.dtype, value.spec.device) == (spec.dtype, spec.device)
+        and same_order(spec.shape, spec.strides, value.spec.strides)
     }
     # The last nodes write straight into the outputs. Nothing that is replayed may read those.
-    written: set[Value] = set()
+    written: set[Value] = set() if replays else set(graph.producers())
     while end and (results := set(filter(None, nodes[end - 1].results))) <= direct.keys():
         written |= results
         end -= 1
     for position, spec in enumerate(promised):
         value = graph.outputs[position]
-        if value in written and direct[value] == position:
+        if value in written and direct.get(value) == position:
             value.spec = spec
         else:
             graph.outputs[position] = Value(spec)

@@ -1,12 +1,13 @@
 """Moves a norm, and the activation after it, from a concatenation of convolutions into each one."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.ops import Call, Conv, Norm, Operand
+from fusedconv.graph.ops import Call, Conv, LiveNorm, Norm, Operand
 from fusedconv.graph.values import Value
 
 
@@ -25,16 +26,14 @@ def _distributed(cat: Node, norm: Node, activation: Node | None) -> list[Node]:
         count = part.spec.shape[1]
         slices = [vector and _slice(vector, start, count) for vector in norm.inputs[1:]]
         vectors = [node and node.result for node in slices]
-        nodes += [
-            *filter(None, slices),
-            Node(norm.op, (part, *vectors), (part.like(),), norm.layers),
-        ]
+        own = replace(norm, inputs=(part, *vectors), results=(part.like(), *norm.results[1:]))
+        nodes += [*filter(None, slices), own]
         if activation:
             op = activation.op._replace(strides=(part.spec.strides,))  # type: ignore[call-arg]
-            nodes.append(Node(op, nodes[-1].results, (part.like(),), activation.layers))
+            nodes.append(Node(op, (nodes[-1].result,), (part.like(),), activation.layers))
         parts.append(nodes[-1].result)
         start += count
-    return [*nodes, Node(cat.op, tuple(parts), (activation or norm).results, cat.layers)]
+    return [*nodes, Node(cat.op, tuple(parts), ((activation or norm).result,), cat.layers)]
 
 
 def distribute_norms(graph: Graph) -> Graph:
@@ -63,7 +62,7 @@ def distribute_norms(graph: Graph) -> Graph:
     replaced: dict[Node, list[Node]] = {}
     for cat in filter(joins_convolutions, cats):
         norm = sole_user(cat.result)
-        if norm and type(norm.op) is Norm and norm.result not in pinned:
+        if norm and type(norm.op) in (Norm, LiveNorm) and norm.result not in pinned:
             after = sole_user(norm.result)
             activation = after if after and operators.activation_of(after.op) else None
             replaced |= {cat: _distributed(cat, norm, activation), norm: [], activation or norm: []}

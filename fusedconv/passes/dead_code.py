@@ -4,11 +4,15 @@ from fusedconv.graph.graph import Graph
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    needed = set(graph.outputs)
+    needed = {*graph.outputs, *graph.kept}
     roots = {value.root for value in needed}
     kept = []
     for node in reversed(graph.nodes):
-        if needed.isdisjoint(node.results) and roots.isdisjoint(node.written):
+        if (
+            needed.isdisjoint(node.results)
+            and roots.isdisjoint(node.written)
+            and not node.has_effect
+        ):
             continue
         if len(node.results) > 1:
             node.results = tuple([value if value in needed else None for value in node.results])

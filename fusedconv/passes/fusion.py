@@ -1,19 +1,32 @@
 """Gives each convolution the norm, the residual add and the activation that follow it.
 
 Each must be the only reader of the value before it. A norm or an activation that follows anything
-else starts such a chain too, which becomes an `Epilogue`.
+else starts such a chain too, which becomes an `Epilogue` or stays a `LiveNorm`.
+
+In training a chain ends before an activation whose gradient needs a value that it would not write.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fusedconv.activations import IDENTITY
+from fusedconv.activations import IDENTITY, RELU, Activation
 from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_like
-from fusedconv.graph.ops import FOLD_TERM, Call, Conv, Copy, Epilogue, Fold, Norm
+from fusedconv.graph.ops import (
+    FOLD_TERM,
+    Call,
+    Conv,
+    Copy,
+    Epilogue,
+    Fold,
+    LiveNorm,
+    Norm,
+    NormInputs,
+)
 from fusedconv.graph.values import TensorSpec, Value
 
 # Takes a weight, gamma, variance and eps. Says whether the scaled weight stays within float16.
@@ -38,6 +51,8 @@ class _Fuser:
         self._graph, self._may_fold = graph, may_fold
         self._users, self._producers = graph.users(), graph.producers()
         self._pinned, self._weights = graph.pinned(), set(graph.weights)
+        self._trains = bool(graph.differentiated)
+        self._updates = Counter(v.root for n in graph.nodes if n.has_effect for v in n.inputs if v)
         self._absorbed: set[Node] = set()
         self._replacements: dict[Node, list[Node]] = {}
 
@@ -57,6 +72,11 @@ class _Fuser:
                 return source
         return value
 
+    def _takes(self, head: Node, activation: Activation) -> bool:
+        if type(head.op) is LiveNorm:
+            return not activation.kind.smooth
+        return not self._trains or activation in (IDENTITY, RELU)
+
     def _follow(self, chain: list[Node], may_move: bool) -> tuple[Any, Any, list[str]]:
         """Extends the chain. Returns the residual, the activation, and words for them."""
         residual, activation, words = None, IDENTITY, []
@@ -69,7 +89,8 @@ class _Fuser:
             if _is_same(other, y):
                 chain.append(add)
                 residual, y, words = other, add.result, ["add"]
-        if (act := self._next(y)) and (found := operators.activation_of(act.op)):
+        act = self._next(y)
+        if act and (found := operators.activation_of(act.op)) and self._takes(chain[0], found):
             chain.append(act)
             activation, words = found, [*words, found.kind.name]
         return residual, activation, words
@@ -77,7 +98,8 @@ class _Fuser:
     def _emit(self, chain: list[Node], op: Any, inputs: tuple[Any, ...], folds: list[Node]) -> None:
         layers = tuple(dict.fromkeys(layer for node in chain for layer in node.layers))
         adds = [node for node in chain if type(node.op) is Call and node.op.name == "add"]
-        fused = Node(op, inputs, chain[-1].results, layers)
+        results = chain[-1].result, *chain[0].results[1:]
+        fused = Node(op, inputs, results, layers, has_effect=chain[0].has_effect)
         self._absorbed.update(chain)
         self._replacements[(adds or chain)[0]] = [*folds, fused]
         self._producers |= {node.result: node for node in (*folds, fused)}
@@ -111,8 +133,25 @@ class _Fuser:
             words += more
         elif activation != IDENTITY:
             words.append(activation.kind.name)
-        op = op._replace(activation=activation, absorbed=tuple(words))
-        self._emit(chain, op, (x, weight, bias, scale, residual, mask), folds)
+        inputs = x, weight, bias, scale, residual, mask
+        if self._takes(node, activation):
+            self._emit(
+                chain, op._replace(activation=activation, absorbed=tuple(words)), inputs, folds
+            )
+        else:
+            bare = op._replace(activation=IDENTITY, absorbed=tuple(words[:-1]))
+            first = Node(bare, inputs, (y.like(),), node.layers)
+            epilogue = Epilogue(activation, (words[-1],))
+            self._emit(chain, epilogue, (first.result, None, None, None), [first])
+
+    def _fuse_live_norm(self, node: Node, op: LiveNorm) -> None:
+        inputs, chain = NormInputs(*node.inputs), [node]
+        # Two updates of one norm's statistics must keep their order.
+        is_shared = inputs.running_mean and self._updates[inputs.running_mean.root] > 1
+        may_move = inputs.x.root not in self._pinned and not is_shared
+        residual, activation, words = self._follow(chain, may_move)
+        op = op._replace(activation=activation, absorbed=(*op.absorbed, *words))
+        self._emit(chain, op, inputs._replace(residual=residual), [])
 
     def _terms(self, bias: Value | None) -> tuple[tuple[float, ...], tuple[Any, ...]] | None:
         """A bias as the terms of a `Fold`, if it depends on weights alone."""
@@ -152,19 +191,27 @@ class _Fuser:
         epilogue = Epilogue(activation, ("batch norm" if mean else "scale", *words))
         self._emit(chain, epilogue, (x, bias, scale, residual), folds)
 
+    def _suits_kernel(self, node: Node) -> bool:
+        """Ours saves less than PyTorch's activation, and can always write into the arena."""
+        x, y = node.inputs[0], node.result
+        is_float = y.spec.dtype.is_floating_point and y.spec.count > 0 and _is_same(x, y)
+        return is_float and (self._trains or operators.with_out(node.op.target) is None)  # type: ignore[union-attr]
+
     def run(self) -> Graph:
         nodes = self._graph.nodes
         for node in nodes:
             if type(node.op) is Conv:
                 self._fuse_conv(node, node.op)
-        for replacement in self._replacements.values():
+        for replacement in () if self._trains else self._replacements.values():
             replacement[-1:-1] = self._take_shortcut_bias(replacement[-1])
         for node in nodes:
             if node in self._absorbed:
                 continue
             if type(node.op) is Norm:
                 self._fuse_norm(node, node.op)
-            elif (act := operators.activation_of(node.op)) and _has_no_out(node):
+            elif type(node.op) is LiveNorm:
+                self._fuse_live_norm(node, node.op)
+            elif (act := operators.activation_of(node.op)) and self._suits_kernel(node):
                 epilogue = Epilogue(act, (act.kind.name,))
                 self._emit([node], epilogue, (node.inputs[0], None, None, None), [])
         self._graph.nodes = [
@@ -173,13 +220,6 @@ class _Fuser:
             for new in self._replacements.get(node, [] if node in self._absorbed else [node])
         ]
         return self._graph
-
-
-def _has_no_out(node: Node) -> bool:
-    """PyTorch could not write this activation into the arena."""
-    x, y = node.inputs[0], node.result
-    is_float = y.spec.dtype.is_floating_point and y.spec.count > 0 and _is_same(x, y)
-    return is_float and operators.with_out(node.op.target) is None  # type: ignore[union-attr]
 
 
 def fuse(graph: Graph, may_fold: MayFold) -> Graph:

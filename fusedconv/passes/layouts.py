@@ -17,7 +17,7 @@ from fusedconv.graph.layout import (
     same_order,
     suggests_channels_last,
 )
-from fusedconv.graph.ops import Call, Conv, Copy, Epilogue, Fold, MaxPool
+from fusedconv.graph.ops import Call, Conv, Copy, Epilogue, Fold, LiveNorm, MaxPool, NormInputs
 from fusedconv.graph.values import Value
 
 _MOST_IMAGE_CHANNELS = 4  # A first layer's kernels read so few in any dtype and layout.
@@ -41,6 +41,7 @@ def _has(value: Value, strides: tuple[int, ...]) -> bool:
 class _Layouts:
     def __init__(self, graph: Graph, channels_last: bool) -> None:
         self._pinned, self._inputs = graph.pinned(), set(graph.inputs)
+        self._trains = bool(graph.differentiated)
         # One convolution alone would not repay two changes of layout.
         self._converts = channels_last and sum(type(n.op) is Conv for n in graph.nodes) > 1
         self._producers: dict[Value, Node] = {}  # Of the copies and folds that can be redone.
@@ -94,7 +95,12 @@ class _Layouts:
         source = cast.inputs[0] if cast and type(cast.op) is Copy else x
         is_image = source.root in self._inputs and x.spec.shape[1] <= _MOST_IMAGE_CHANNELS
         is_castable = source.spec.dtype in (x.spec.dtype, torch.float32)
-        x = source if is_image and is_castable else self._image(x, channels_last)
+        # A weight's gradient would read the image again, and has no such kernels.
+        x = (
+            source
+            if is_image and is_castable and not self._trains
+            else self._image(x, channels_last)
+        )
         if residual and residual.spec.shape == shape:
             residual = self._image(residual, channels_last)
         node.op = op._replace(channels_last=channels_last)
@@ -165,6 +171,12 @@ class _Layouts:
             self._copy(node)
         elif type(op) is MaxPool:
             self._emit(node, dense_strides(node.result.spec.shape, _is_channels_last(*node.inputs)))
+        elif type(op) is LiveNorm:
+            given = NormInputs(*node.inputs)
+            channels_last = _is_channels_last(given.x)
+            x, residual = (v and self._image(v, channels_last) for v in (given.x, given.residual))
+            node.inputs = given._replace(x=x, residual=residual)
+            self._emit(node, x.spec.strides)
         elif type(op) is Epilogue:
             x, bias, scale, residual = node.inputs
             strides = dense_like(*x.spec[:2])

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from fusedconv.activations import IDENTITY, Activation
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.ops import Call, Conv, Copy, MaxPool, Norm, Pair, Window
+from fusedconv.graph.ops import Call, Conv, Copy, LiveNorm, MaxPool, Norm, NormInputs, Pair, Window
 from fusedconv.graph.values import Value
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
@@ -31,6 +33,7 @@ class _Recogniser:
     def __init__(self, graph: Graph) -> None:
         self._producers, self._pinned = graph.producers(), graph.pinned()
         self._weights, self._from_inputs = set(graph.weights), set(graph.inputs)
+        self._has_gradients = bool(graph.differentiated)
         for node in graph.nodes:
             if not self._from_inputs.isdisjoint(node.inputs):
                 self._from_inputs.update(filter(None, node.results))
@@ -39,6 +42,8 @@ class _Recogniser:
         """Looks through casts and views, which keep the order of one value for each channel."""
         while (node := self._producers.get(value)) and value.root not in self._pinned:
             is_same = node.is_view or type(node.op) is Copy
+            if self._has_gradients and type(node.op) is Call and node.op.name == "detach":
+                break
             is_whole = node.inputs and node.inputs[0].spec.count == value.spec.count
             if not (is_same and is_whole and node.inputs[0].spec.dtype.is_floating_point):
                 break
@@ -105,6 +110,23 @@ class _Recogniser:
         weights = [self._vector(vector, x) for vector in vectors]
         return (eps, [x, *weights]) if weights.count(None) == vectors.count(None) else None
 
+    def _live_norm(self, node: Node, op: Call) -> None:
+        x, gamma, beta, mean, variance, is_training, momentum, eps = op.bind(node.inputs)[0]
+        shape, _, dtype, device = x.spec
+        vector = shape[1:2], (1,), torch.promote_types(dtype, torch.float32), device
+        vectors = [value for value in (gamma, beta, mean, variance) if value]
+        if (
+            is_training
+            and not any(node.results[1:])
+            and len(shape) == 4
+            and shape[1] < x.spec.count
+            and shape[0] > 1 - (x.base is None)  # Instance norm views its batch as one image.
+            and (mean is None) == (variance is None)
+            and all(value in self._weights and value.spec == vector for value in vectors)
+        ):
+            node.op, node.results = LiveNorm(momentum, eps), (node.result, None, None)
+            node.inputs = NormInputs(x, gamma, beta, mean, variance)
+
     def replace(self, node: Node, op: Call) -> Iterator[Node]:
         """Changes `node`, and yields any that must come before it."""
         name, x, y = op.name, node.inputs[0], node.result
@@ -122,6 +144,8 @@ class _Recogniser:
                     yield Node(Copy(), (x,), (wide,), node.layers, node.may_narrow)
                     x = wide
                 node.op, node.inputs, node.results = Norm(eps), (x, *vectors), (y,)
+            elif name in _BATCH_NORMS:
+                self._live_norm(node, op)
         elif len(y.spec.shape) != 4:
             return
         elif name == "convolution":

@@ -1,35 +1,72 @@
-"""Takes the casts and folds of weights out of the call, to be redone only when a weight changes."""
+"""Keeps the casts and folds of weights from costing a launch each.
+
+For inference they leave the call, to be redone only when a weight changes. In training the weights
+change all the time, so they are gathered into one node.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from fusedconv.graph.graph import Graph
-from fusedconv.graph.ops import FOLD_TERM, Copy, Fold
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.ops import FOLD_TERM, Copy, Fold, Folds
 from fusedconv.graph.values import Value
 
 MOST_DIMENSIONS = 5
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def hoist_folds(graph: Graph) -> Graph:
-    pinned, device, kept = graph.pinned(), graph.device, []
-
+def _is_fold(node: Node, device: torch.device) -> bool:
     def suits(value: Value) -> bool:
         shape, _, dtype, place = value.spec
         is_float = dtype in _FLOATS and dtype == value.root.spec.dtype
         return is_float and place == device and len(shape) <= MOST_DIMENSIONS and 0 not in shape
 
-    weights = set(graph.weights)
-    for node in graph.nodes:
-        if (
-            type(node.op) in (Copy, Fold)
-            and node.result not in pinned
-            and suits(node.result)
-            and all(value.root in weights and suits(value) for value in node.inputs if value)
-        ):
-            if type(node.op) is Copy:
-                node.op, node.inputs = Fold(), (node.inputs[0], *[None] * (FOLD_TERM - 1))
-            graph.folds.append(node)
-        else:
-            kept.append(node)
-    graph.nodes = kept
+    return type(node.op) in (Copy, Fold) and all(suits(v) for v in (*node.inputs, node.result) if v)
+
+
+def _as_fold(node: Node) -> Node:
+    if type(node.op) is Copy:
+        return Node(Fold(), (node.inputs[0], *[None] * (FOLD_TERM - 1)), node.results, node.layers)
+    return node
+
+
+def _take_folds(graph: Graph, of_views: bool) -> list[Node]:
+    pinned, device, weights = graph.pinned(), graph.device, set(graph.weights)
+    taken = dict.fromkeys(
+        node
+        for node in graph.nodes
+        if _is_fold(node, device)
+        and node.result not in pinned
+        and all((value.root if of_views else value) in weights for value in node.inputs if value)
+    )
+    graph.nodes = [node for node in graph.nodes if node not in taken]
+    return list(map(_as_fold, taken))
+
+
+def _gathered(folds: list[Node]) -> list[Node]:
+    jobs: Any = tuple(node.op for node in folds)
+    inputs = tuple(value for node in folds for value in node.inputs)
+    return [Node(Folds(jobs), inputs, tuple(node.result for node in folds))] if folds else []
+
+
+def hoist_folds(graph: Graph) -> Graph:
+    graph.folds += _take_folds(graph, of_views=True)
+    return graph
+
+
+def gather_weights(graph: Graph) -> Graph:
+    folds = _take_folds(graph, of_views=False)
+    graph.nodes[:0] = _gathered(folds)
+    return graph
+
+
+def gather_gradients(graph: Graph, gradients: Iterable[Value]) -> Graph:
+    """Of the nodes after the replayed ones, those that make the weights' `gradients`."""
+    users, device, end = graph.users(), graph.device, graph.replayed.stop
+    final = {value for value in gradients if not any(users[value])}
+    last = graph.nodes[end:]
+    taken = dict.fromkeys(node for node in last if _is_fold(node, device) and node.result in final)
+    graph.nodes[end:] = [n for n in last if n not in taken] + _gathered(list(map(_as_fold, taken)))
     return graph

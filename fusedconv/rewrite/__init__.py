@@ -1,1 +1,1 @@
-"""Rewrites whole models: traces each forward, finds patterns, and runs them fused."""
+"""What models that were pickled in format 1 name."""

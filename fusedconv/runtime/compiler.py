@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fusedconv.runtime.planner import Options, Planner
-from fusedconv.runtime.workspace import Workspaces
+from fusedconv.runtime.planner import Planner
+from fusedconv.runtime.workspace import Options, Workspaces
 from fusedconv.torch_private import is_static_input
 
 _MOST_MODELS = 64  # Instances of one class share a compiled graph, each with its own weights.

@@ -1,18 +1,19 @@
 """explain: what a model's last call ran, what stayed in Python, and why."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from fusedconv.backends.nodes import Kernel
-from fusedconv.graph.graph import Node
-from fusedconv.graph.ops import Call, Conv, Joined
-from fusedconv.rewrite.prediction import predict
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.ops import Call, Conv, Epilogue, Joined, LiveNorm
 from fusedconv.runtime import methods
-from fusedconv.runtime.executable import Executable
-from fusedconv.runtime.freeze import check_model
+from fusedconv.runtime.models import check_model
+from fusedconv.runtime.planner import Executable
+from fusedconv.runtime.prediction import predict
+from fusedconv.runtime.training import Training
 
 _ALONE = "nothing that can be fused has its output to itself"
 
@@ -34,18 +35,23 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class PlanReport:
-    """`method` is the one that the plan stands for, such as "decoder.forward"."""
+    """`method` is the one that the plan stands for, such as "decoder.forward".
+
+    With a gradient it has `segments`, and the steps of their backward passes follow its own.
+    """
 
     method: str
     launches: tuple[Launch, ...]
     arena_bytes: int
     why_uncaptured: str | None
     graph: str
+    segments: int = 0
 
     def __repr__(self) -> str:
         why = self.why_uncaptured
         how = f"no CUDA graph, as {why}" if why else "a CUDA graph from its third call"
         size = f"{len(self.launches)} steps, {self.arena_bytes / 2**20:.1f} MiB of feature maps"
+        size += f", backward segments: {self.segments}" if self.segments else ""
         rows = [
             (o, k, _time(t), ", ".join(filter(None, names))) for o, names, k, t in self.launches
         ]
@@ -117,62 +123,80 @@ def _last_events(names: dict[nn.Module, str]) -> list[tuple[str, str, Executable
     for call, name in sorted(calls, key=lambda each: -each[0].time):
         if not any(_is_within(name, other) or _is_within(other, name) for other in taken):
             taken.append(name)
-            events += [(names[m], method, how) for m, method, how in call.events if m in names]
+            own = (each for each in call.events if each[0] in names)
+            events += [(names[m], *rest) for m, *rest in own if _is_within(names[m], name)]
     return events
 
 
-def _convolutions(node: Node, kernel: Kernel, prefix: str) -> Iterator[Layer]:
-    op = node.op
+def _sequel(node: Node, readers: list[Any], trains: bool) -> Node | None:
+    """A kernel of ours that goes on from a convolution's result, which training has to save."""
+    kinds = (LiveNorm, Epilogue) if trains else (LiveNorm,)
+    found = (r for r in readers if r and type(r.op) in kinds and r.inputs[0] is node.result)
+    return next(found, None) if node.result else None
 
-    def row(conv: Conv, kernel: str, microseconds: float | None) -> Layer:
-        pattern, reason = (str(conv), None) if conv.absorbed else (None, _ALONE)
-        name = "?" if conv.layer is None else _join(prefix, conv.layer)
-        return Layer(name, pattern, reason, kernel, microseconds)
 
-    if type(op) is Conv:
-        yield row(op, kernel.name, kernel.microseconds)
-    elif type(op) is Joined:
-        yield row(op.main, kernel.name, kernel.microseconds)
-        if op.shortcut:
-            yield row(op.shortcut, "inside the layer that adds it", None)
-        if op.follower:
-            yield row(op.follower, "inside the layer before it", None)
-    elif type(op) is Call and op.name == "convolution" and node.layers:
-        reason = "only 2-D convolutions that are not transposed are fused"
-        yield Layer(_join(prefix, node.layers[0]), None, reason, kernel.name, None)
+def _convolutions(graph: Graph, kernels: Sequence[Kernel | None], prefix: str) -> Iterator[Layer]:
+    users = graph.users()
+
+    def row(conv: Conv, node: Node | None, kernel: str | None, time: float | None) -> Layer:
+        words = conv.absorbed
+        while node and (node := _sequel(node, users[node.result], trains=bool(graph.kept))):
+            words += node.op.absorbed  # type: ignore[union-attr]
+        pattern, reason = (" + ".join(("conv", *words)), None) if words else (None, _ALONE)
+        return Layer(
+            "?" if conv.layer is None else _join(prefix, conv.layer), pattern, reason, kernel, time
+        )
+
+    for node, kernel in zip(graph.nodes, kernels, strict=True):
+        op, (name, time) = node.op, kernel[1:3] if kernel else (None, None)
+        if type(op) is Conv:
+            yield row(op, node, name, time)
+        elif type(op) is Joined:
+            yield row(op.main, None, name, time)
+            if op.shortcut:
+                yield row(op.shortcut, None, "inside the layer that adds it", None)
+            if op.follower:
+                yield row(op.follower, None, "inside the layer before it", None)
+        elif type(op) is Call and op.name == "convolution" and node.layers:
+            reason = "only 2-D convolutions that are not transposed are fused"
+            yield Layer(_join(prefix, node.layers[0]), None, reason, name, None)
 
 
 def _report_plan(prefix: str, method: str, plan: Executable) -> PlanReport:
-    graph, why_uncaptured = plan.graph, plan.why_uncaptured
+    programs, size = plan.programs, plan.graph.arena_bytes
     launches = tuple(
         Launch(str(node.op), tuple(_join(prefix, n) for n in node.layers), *kernel[1:3])
-        for node, kernel in zip(graph.nodes, plan.kernels, strict=True)
+        for program in programs
+        for node, kernel in zip(program.graph.nodes, program.kernels, strict=True)
         if not node.is_view
     )
-    return PlanReport(
-        _join(prefix, method), launches, graph.arena_bytes, why_uncaptured, str(graph)
-    )
+    why = next(filter(None, (program.why_uncaptured for program in programs)), None)
+    if isinstance(plan, Training):
+        why, size = plan.why_loose or why, size + plan.frame_bytes
+    text = "\n\n".join(str(program.graph) for program in programs)
+    return PlanReport(_join(prefix, method), launches, size, why, text, len(programs) - 1)
 
 
 def explain(model: nn.Module) -> Report:
-    """Reports on a frozen model's last call.
+    """Reports on a fused or frozen model's last call.
 
-    For a fused model, and for one that is plain or has not run yet, it reads the model's code.
+    For a model that is plain or has not run yet, it says what a call with one image would do.
     """
     check_model(model)
     names = {module: name for name, module in model.named_modules()}
-    events = _last_events(names)
-    if not events:
-        return Report(tuple(Layer(*row) for row in predict(model)))
+    events: list[Any] = _last_events(names) or [(n, "forward", how) for n, how in predict(model)]
     in_python = {name: f"its {method} {how}" for name, method, how in events if type(how) is str}
     plans = []
     ran: dict[str, Layer] = {}
-    for prefix, method, plan in events:
-        if type(plan) is Executable:
-            plans.append(_report_plan(prefix, method, plan))
-            for step in zip(plan.graph.nodes, plan.kernels, strict=True):
-                for layer in _convolutions(*step, prefix):
-                    ran.setdefault(layer.name, layer)
+    for prefix, method, how in events:
+        layers: Iterable[Layer] = ()
+        if isinstance(how, Graph):
+            layers = _convolutions(how, [None] * len(how.nodes), prefix)
+        elif not isinstance(how, str):
+            plans.append(_report_plan(prefix, method, how))
+            layers = _convolutions(how.graph, how.programs[0].kernels, prefix)
+        for layer in layers:
+            ran.setdefault(layer.name, layer)
 
     def row(name: str) -> Layer:
         layer = ran.get(name)

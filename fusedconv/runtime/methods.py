@@ -1,4 +1,4 @@
-"""Puts planned methods on a frozen model's modules, which keep their classes.
+"""Puts planned methods on a fused or frozen model's modules, which keep their classes.
 
 The methods are entries of the instance's `__dict__` that only a lookup by name finds. Whatever
 copies a module's attributes therefore gets none that would lead back to the original.
@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedconv.capture.recorder import current
-from fusedconv.runtime.executable import Executable
-from fusedconv.runtime.planner import Options, Planner
+from fusedconv.runtime.planner import Executable, Planner
+from fusedconv.runtime.workspace import Options
 
 OWN_FORWARD = "_unplanned_forward"  # Where a forward that the instance had already is kept.
 _clock = itertools.count()
@@ -29,7 +29,8 @@ _clock = itertools.count()
 
 class LastCall(NamedTuple):
     time: int
-    # Each module that it reached from Python, with the method's name and what ran, or an obstacle.
+    # Each module that the outermost call reached from Python, with the method's name, and what ran
+    # or an obstacle.
     events: dict[tuple[nn.Module, str, Executable | str], None]
 
 
@@ -42,7 +43,7 @@ _thread = _Thread()
 
 
 class Attributes(dict[str, Any]):
-    """The `__dict__` of a frozen module."""
+    """The `__dict__` of a fused or frozen module."""
 
     def __init__(self, module: nn.Module, options: Options, dtype: torch.dtype | None) -> None:
         super().__init__(vars(module))
@@ -120,7 +121,7 @@ def _call(module: nn.Module, name: str, dtype: Any, args: Any, kwargs: Any) -> A
 
 def _call_planned(module: nn.Module, name: str, dtype: Any, args: Any, kwargs: Any) -> Any:
     attributes = attributes_of(module)
-    if attributes is None or current.recorder:
+    if attributes is None or current.recorder or current.is_plain:
         return _run_python(module, name, dtype, *args, **kwargs)
     planner = attributes.planners.get((name, dtype))
     if planner is None:
@@ -133,8 +134,7 @@ def _call_planned(module: nn.Module, name: str, dtype: Any, args: Any, kwargs: A
         result = planner.call(args, kwargs, lambda how: events.setdefault((module, name, how)))
     finally:
         _thread.events = outer
-    if outer is None:
-        attributes.last_call = LastCall(next(_clock), events)
+    attributes.last_call = LastCall(next(_clock), events)
     return result
 
 
@@ -230,7 +230,7 @@ def _apply(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _refuse_script(module: nn.Module) -> NoReturn:
     raise TypeError(
-        "torch.jit.script cannot take a frozen model; call fusedconv.unfuse on it first"
+        "torch.jit.script cannot take a fused or frozen model; call fusedconv.unfuse on it first"
     )
 
 

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 def number_slots(graph: Graph) -> dict[Value | None, int]:
     """Slot 0 stays None, and the inputs come next."""
     results = (value for node in (*graph.folds, *graph.nodes) for value in node.results if value)
-    values = None, *graph.inputs, *graph.weights, *results
+    values = None, *graph.inputs, *graph.received, *graph.weights, *results
     return {value: slot for slot, value in enumerate(values)}
 
 
@@ -51,8 +51,7 @@ def steps_of(
 def _as_planned(result: Tensor, spec: TensorSpec) -> Tensor:
     if result.dtype != spec.dtype or not same_order(spec.shape, result.stride(), spec.strides):
         return spec.empty().copy_(result)
-    view = result.as_strided(spec.shape, spec.strides)
-    return view if view.requires_grad else view.detach()
+    return result.as_strided(spec.shape, spec.strides).detach()
 
 
 def run(steps: Sequence[Step], slots: Slots) -> None:

@@ -1,13 +1,14 @@
-"""The memory that a frozen model's plans share."""
+"""The memory that a model's plans share."""
 
 import threading
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.replay import Capturer
 from fusedconv.runtime.weights import FoldedWeights
 
@@ -19,11 +20,11 @@ class Workspace:
     """For one stream. Hold the lock while a call's work is being queued."""
 
     def __init__(self, device: torch.device, stream: int) -> None:
-        self._device, self._stream = device, stream
+        self._device, self.stream = device, stream
         self.lock = threading.RLock()
         self.folded: weakref.WeakValueDictionary[Hashable, FoldedWeights]
         self.folded = weakref.WeakValueDictionary()
-        # For each executable, what it has made that points into the arena.
+        # For each plan or frame, what it has made that points into the arena.
         self.bindings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._arena: Tensor | None = None
         self._capturer: Capturer | None = None
@@ -39,7 +40,7 @@ class Workspace:
 
     @property
     def capturer(self) -> Capturer:
-        self._capturer = self._capturer or Capturer(self._device.index, self._stream)
+        self._capturer = self._capturer or Capturer(self._device.index, self.stream)
         return self._capturer
 
 
@@ -60,7 +61,8 @@ class Workspaces:
     def __reduce__(self) -> tuple[Any, ...]:
         return Workspaces, ()
 
-    def get(self, device: torch.device, stream: int) -> Workspace:
+    def current(self, device: torch.device) -> Workspace:
+        stream = native.current_stream(device.index) if device.type == "cuda" else 0
         if found := self._by_stream.get((device, stream)):
             return found
         with self._lock:
@@ -75,3 +77,11 @@ class Workspaces:
     def clear(self) -> None:
         with self._lock:
             self._by_stream.clear()
+
+
+class Options(NamedTuple):
+    """What all the modules of a fused or frozen model have in common."""
+
+    channels_last: bool
+    captures: bool
+    workspaces: Workspaces

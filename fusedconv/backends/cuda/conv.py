@@ -46,9 +46,9 @@ def conv(problem: ConvProblem | JointProblem, *operands: Any, tune: bool = False
     return selection.runner(*operands)
 
 
-def select(problem: ConvProblem | JointProblem, device: torch.device) -> Selection:
-    """The fastest way to run it under PyTorch's present settings, tuned if need be."""
-    return _select(problem, Settings(*read_settings(problem.dtype, tune=True)), device)
+def select(problem: ConvProblem | JointProblem, device: torch.device, tune: bool) -> Selection:
+    """The way to run it under PyTorch's present settings. `tune` overrides `cudnn.benchmark`."""
+    return _select(problem, Settings(*read_settings(problem.dtype, tune)), device)
 
 
 def _select(

@@ -79,12 +79,6 @@ def in_order_of(tensor: Tensor, result: Tensor) -> Tensor:
     return result.copy_(tensor)
 
 
-def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
-    """In bytes: one bit an element of 16 bits, unless the activation leaks, and else two."""
-    is_gate = dtype.itemsize == 2 and activation.kind.name != "leaky_relu"
-    return (count + 7) // 8 * (1 if is_gate else 2)
-
-
 def epilogue(
     x: Tensor,
     y: Tensor,
@@ -185,6 +179,7 @@ def epilogue_grad(
     scale: Tensor | None,
     bias_dtype: torch.dtype | None,
     needs_residual: bool,
+    into: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of the bare convolution, the bias and the residual, laid out by `strides`.
 
@@ -195,7 +190,8 @@ def epilogue_grad(
         dy = restrided(dy, strides)
         return dy, None, dy
     device = dy.get_device()
-    dconv = empty(tuple(dy.shape), strides, dy.dtype, device) if changes else restrided(dy, strides)
+    dconv = restrided(dy, strides) if not changes else into
+    dconv = empty(tuple(dy.shape), strides, dy.dtype, device) if dconv is None else dconv
     dresidual = torch.empty_like(dconv) if needs_residual and scale is not None else None
     extent = extent_of(dconv, None if bias_dtype is None and scale is None else 1)
     dbias, sums, _partials = _bias_grad(dconv, extent, bias_dtype)

@@ -16,6 +16,7 @@ from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.problem import FORWARD, ConvProblem
 from fusedconv.graph.layout import dense_strides
 from fusedconv.graph.ops import STEM_POOL
+from fusedconv.graph.values import TensorSpec
 
 _BLOCK = 64  # Channels in a step of the sum, and the side of the cluster kernel's tile.
 _WIDE_TILES = (64, 128, 256)
@@ -169,21 +170,22 @@ class HopperRunner:
 
         self._y = result((n, filters, *(STEM_POOL.output_size(*size) if is_pooled else size)))
         self._next_y = result(follower.out_shape) if follower else None
-        self._moments = None
+        self.moments: TensorSpec | None = None
         if p.feeds_norm and choice.kind == WIDE:
             rows = kernels.wide_moment_rows(device, description)
-            self._moments = (2, rows, filters), (rows * filters, filters, 1), torch.float64, device
+            strides = rows * filters, filters, 1
+            self.moments = TensorSpec((2, rows, filters), strides, torch.float64, p.x.device)
 
     def __call__(
         self, *operands: Tensor | None, into: Tensor | None = None, next_into: Tensor | None = None
     ) -> Any:
-        """`into` takes the result, and may be the residual. `next_into` takes the follower's."""
+        """`into` takes the result, and may be the residual. `next_into` takes any second one."""
         addresses, _copies = self._addresses(operands)
         y = empty(*self._y) if into is None else into
         next_y = next_into if self._next_y else None
         if self._next_y and next_y is None:
             next_y = empty(*self._next_y)
-        moments = empty(*self._moments) if self._moments else None
+        moments = self.moments and (self.moments.empty() if next_into is None else next_into)
         results = elementwise.addresses(y, next_y, moments)
         self._launch(current_stream(self._device), addresses + self._absent + results)
         if moments is not None:

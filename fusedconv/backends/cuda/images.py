@@ -59,24 +59,20 @@ def _launch(
     )
 
 
-def max_pool(
-    x: Tensor, window: Window, keep_taps: bool, into: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """F.max_pool2d's result and, if asked, each maximum's place in its window, row by row."""
+def max_pool(x: Tensor, window: Window, into: Any = None, taps: Tensor | None = None) -> Tensor:
+    """`taps` takes each maximum's place in its window, row by row."""
     n, c, h, w = x.shape
     y = (
         _empty_channels_last((n, c, *window.output_size(h, w)), x.dtype, x)
         if into is None
         else into
     )
-    taps = torch.empty_like(y, dtype=torch.uint8) if keep_taps else None
     _launch(native.kernels[x.get_device()].max_pool, x, y, taps, x.shape, window)
-    return y, taps
+    return y
 
 
-def max_pool_grad(dy: Tensor, taps: Tensor, shape: tuple[int, ...], window: Window) -> Tensor:
-    if dy.stride() != taps.stride() or dy.data_ptr() % 16:
-        dy = torch.empty_like(taps, dtype=dy.dtype).copy_(dy)
-    dx = _empty_channels_last(shape, dy.dtype, dy)
-    _launch(native.kernels[dy.get_device()].max_pool_grad, dy, dx, taps, shape, window)
+def max_pool_grad(dy: Tensor, taps: Tensor, dx: Tensor, window: Window) -> Tensor:
+    """All three are dense and channels-last."""
+    dy = dy.clone() if dy.data_ptr() % 16 else dy
+    _launch(native.kernels[dy.get_device()].max_pool_grad, dy, dx, taps, dx.shape, window)
     return dx

@@ -50,7 +50,7 @@ class JointRunner:
         y = self._main(*kernel_operands(self._joins, x, weight, bias, other, *rest))
         if self._follower:
             return y, self._follower(y, next_weight, next_bias, None, None, None)
-        return y if self._window is None else images.max_pool(y, self._window, keep_taps=False)[0]
+        return y if self._window is None else images.max_pool(y, self._window)
 
 
 def _joined(p: JointProblem, joins: int) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """Turns a choice into a callable that takes a problem's six operands and returns its result.
 
-That of a forward convolution also takes `into`, dense and aligned memory for the result.
+It also takes `into`, dense and aligned memory for the result, which may yet come back elsewhere.
 """
 
 import dataclasses
@@ -74,7 +74,7 @@ class CudnnRunner:
             wider = (images.pad_channels(t, self._dtype) for t in operands[:padded])
             operands = (*wider, *operands[padded:])
         (x, weight, bias, scale, residual, mask), _copies = self._addresses(operands)
-        y, scratch = empty(*self._result) if into is None else into, 0
+        y, scratch = empty(*self._result) if into is None or padded == 1 else into, 0
         if self.workspace_bytes:
             workspace = empty(*self._workspace)
             scratch = workspace.data_ptr()
@@ -100,6 +100,7 @@ class SplitRunner:
         bare = problem.without_epilogue()
         self._activation = problem.activation if problem.has_epilogue else None
         self._gates, self._strides = problem.mask_gates, problem.result.strides
+        self._place = problem.result if problem.is_placed else None
         self._convolve: Runner = functools.partial(_on_torch, bare)
         self.workspace_bytes = 0
         if choice.kind != TORCH:
@@ -107,6 +108,7 @@ class SplitRunner:
             self.workspace_bytes = self._convolve.workspace_bytes
 
     def __call__(self, x: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
+        into = self._place.empty() if into is None and self._place else into
         bare = self._convolve(x, weight, None, None, None, None, into=into)
         if into is None:
             into = bare = restrided(bare, self._strides)
@@ -133,11 +135,10 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
     )
 
 
-def mirrored(forward: Runner, dy: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:
-    copies = weights.Copies(dy.get_device())
-    turned = copies.mirrored(weight, dy.dtype)
-    copies.launch()
-    return forward(dy, turned, *epilogue)
+def mirrored(
+    forward: Runner, dy: Tensor, weight: Tensor, *epilogue: Any, into: Any = None
+) -> Tensor:
+    return forward(dy, weights.mirrored(weight, dy.dtype), *epilogue, into=into)
 
 
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:

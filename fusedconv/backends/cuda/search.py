@@ -69,6 +69,7 @@ class ConvSearch:
             f"direction={p.direction} gates={p.mask_gates} feeds_norm={p.feeds_norm} "
             f"tf32={settings.tf32} deterministic={settings.deterministic}"
         )
+        self.family += " placed" if p.is_placed and not p.has_epilogue else ""
         self.key = f"{self.family} x={p.x.shape} y={p.out_shape}"
         self.size = math.prod(p.weight.shape if p.direction == WEIGHT_GRAD else p.out_shape)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusedconv.cli.bench import harness
 from fusedconv.cli.bench.harness import Bench, Row
 from fusedconv.cli.errors import require
-from fusedconv.rewrite.fuse import fuse
+from fusedconv.runtime.models import fuse
 
 _PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "retina", "immunohistochemistry")
 _SIDE, _CELLS, _CROP = 384, 4, 64  # The task is to tell which cell of which photo a crop is from.

@@ -16,7 +16,7 @@ from fusedconv.cli.bench.harness import OURS, Bench, Call, Row
 from fusedconv.cli.bench.resnets import random_resnet
 from fusedconv.cli.errors import require
 from fusedconv.ops.conv import conv_bias_act
-from fusedconv.rewrite.fuse import fuse
+from fusedconv.runtime.models import fuse
 
 LAYERS = (
     Layer("16, 256->256 3x3 at 100", 256, 256, 3, 100, batch=16),

@@ -1,6 +1,7 @@
-"""freeze: a copy of a model whose calls run as recorded plans, for inference."""
+"""fuse, unfuse and freeze: they make a model's calls run as recorded plans, and undo that."""
 
 import copy
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -8,10 +9,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fusedconv import torch_private
-from fusedconv.rewrite import runtime as rewriter
+from fusedconv.rewrite import runtime as old_pickles
 from fusedconv.runtime import methods
-from fusedconv.runtime.planner import Options
-from fusedconv.runtime.workspace import Workspaces
+from fusedconv.runtime.workspace import Options, Workspaces
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,9 +39,10 @@ class _CopyComputedTensors(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _copy(model: Model) -> Model:
+def copy_of(model: Model, shared: Iterable[Tensor] = ()) -> Model:
+    """A plain one."""
     members = {id(member) for member in model.modules()}
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in shared}
     for member in model.modules():
         # A copied hook would report to a copy of the caller's recorder.
         for table in torch_private.HOOK_TABLES:
@@ -49,7 +50,32 @@ def _copy(model: Model) -> Model:
                 if id(getattr(hook, "__self__", None)) not in members:
                     memo[id(hook)] = hook
     with torch.inference_mode(False), _CopyComputedTensors():
-        return copy.deepcopy(model, memo)
+        return unfuse(copy.deepcopy(model, memo))
+
+
+def _install(model: Model, options: Options, dtype: torch.dtype | None) -> Model:
+    for module in model.modules():
+        if module is model or _may_gain(module):
+            methods.install(module, options, dtype if module is model else None)
+    return model
+
+
+def fuse(model: Model, *, channels_last: bool = True) -> Model:
+    """Fuses the layers of `model`, forward and backward, in place, and returns it.
+
+    Parameters, their strides and the `state_dict` stay as they are. `channels_last=False` keeps the
+    layout of the feature maps inside it too.
+    """
+    return _install(unfuse(model), Options(channels_last, True, Workspaces()), None)
+
+
+def unfuse(model: Model) -> Model:
+    """Undoes `fuse` or `freeze`, in place, and returns the model."""
+    check_model(model)
+    for module in model.modules():
+        old_pickles.uninstall(module)
+        methods.uninstall(module)
+    return model
 
 
 def freeze(
@@ -70,15 +96,8 @@ def freeze(
         raise ValueError(f"dtype must be None, torch.float16, bfloat16 or float32, got {dtype!r}")
     if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
         raise ValueError("model must be initialised: call it once, so its lazy layers get weights")
-    frozen = _copy(model)
+    frozen = copy_of(model)
     frozen.eval()
     frozen.requires_grad_(False)
     options = Options(channels_last, cuda_graphs is None or bool(cuda_graphs), Workspaces())
-    for module in frozen.modules():
-        rewriter.uninstall(module)
-        methods.uninstall(module)
-        if module is frozen:
-            methods.install(module, options, None if dtype == torch.float32 else dtype)
-        elif _may_gain(module):
-            methods.install(module, options, None)
-    return frozen
+    return _install(frozen, options, None if dtype == torch.float32 else dtype)

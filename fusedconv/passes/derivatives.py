@@ -1,0 +1,200 @@
+"""The derivative of each kind of node. One without a rule here is differentiated by PyTorch.
+
+A rule may give the forward node more results, for it to save: slopes, statistics or taps.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+
+from fusedconv.activations import IDENTITY, RELU, Activation
+from fusedconv.graph import operators, ops
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.layout import dense_spec, dense_strides, same_order
+from fusedconv.graph.values import TensorSpec, Value
+from fusedconv.passes.statistics import statistics_of
+
+# Takes a node, whether each input needs a gradient, and the gradients of its results. Returns a
+# graph of both passes, with the node's results and the inputs' gradients in it. See
+# `capture.derivative`.
+Record = Callable[[Node, Sequence[bool], Sequence[Any]], tuple[Graph, list[Any], list[Any]]]
+Gradients = Sequence[Value | None]
+_MOST_TAPS = 256  # A maximum's place in its window is saved in one byte.
+
+
+def _sums(like: TensorSpec, shape: tuple[int, ...]) -> Value:
+    """One for each channel."""
+    strides = torch.empty(shape, device="meta").stride()
+    return Value(
+        TensorSpec(shape, strides, torch.promote_types(like.dtype, torch.float32), like.device)
+    )
+
+
+def _saved(node: Node, position: int, spec: TensorSpec) -> Value:
+    results = [*node.results, *[None] * (position + 1 - len(node.results))]
+    results[position] = results[position] or Value(spec)
+    node.results = tuple(results)
+    return results[position]
+
+
+def _slopes(node: Node, position: int, activation: Activation) -> Value:
+    y = node.result.spec
+    size = ops.slopes_size(y.count, y.dtype, activation)
+    return _saved(node, position, TensorSpec((size,), (1,), torch.uint8, y.device))
+
+
+class Derivation:
+    """Writes backward nodes. `gradients` has the sum so far for each value that is `active`."""
+
+    def __init__(
+        self, active: Container[Value], gradients: dict[Value, Value], record: Record
+    ) -> None:
+        self._active, self.gradients, self._record = active, gradients, record
+        self.nodes: list[Node] = []
+        self._layers: tuple[str, ...] = ()
+
+    def emit(self, op: ops.Op, inputs: tuple[Any, ...], *results: Value | None) -> Any:
+        self.nodes.append(Node(op, inputs, results, self._layers))
+        return results[0] if len(results) == 1 else results
+
+    def conformed(self, value: Value, spec: TensorSpec) -> Value:
+        own = value.spec
+        is_alike = own.dtype == spec.dtype and same_order(own.shape, own.strides, spec.strides)
+        is_alike = is_alike and own.device == spec.device
+        return value if is_alike else self.emit(ops.Copy(), (value,), Value(spec))
+
+    def add(self, value: Value, gradient: Value) -> None:
+        if (earlier := self.gradients.get(value)) is not None:
+            spec = dense_spec(value.spec)
+            terms = self.conformed(earlier, spec), self.conformed(gradient, spec)
+            op = operators.call_of(torch.ops.aten.add.Tensor, terms)
+            gradient = self.emit(op, terms, Value(spec))
+        self.gradients[value] = gradient
+
+    def differentiate(self, node: Node) -> None:
+        incoming = [self.gradients.pop(value, None) for value in node.results]
+        if not any(incoming):
+            return
+        self._layers, needs = node.layers, [value in self._active for value in node.inputs]
+        rule = _RULES.get(type(node.op))
+        found = rule(self, node, node.op, incoming[0], needs) if rule else None
+        found = self._by_pytorch(node, incoming, needs) if found is None else found
+        for value, gradient, is_needed in zip(node.inputs, found, needs, strict=False):
+            if is_needed and gradient is not None:
+                self.add(value, gradient)
+
+    def _like_result(self, node: Node, dy: Value) -> Value:
+        return self.conformed(dy, dense_spec(node.result.spec))
+
+    def _copy(self, node: Node, op: ops.Copy, dy: Value, needs: list[bool]) -> Gradients:
+        return (self.conformed(dy, dense_spec(node.inputs[0].spec)),)
+
+    def _fold(self, node: Node, op: ops.Fold, dy: Value, needs: list[bool]) -> Gradients | None:
+        if any(needs[1:]):
+            return None
+        source, _, gamma, variance, _ = node.inputs
+        scaling = dy, None, gamma, variance, None
+        return (self.emit(ops.Fold(op.eps), scaling, Value(dense_spec(source.spec))),)
+
+    def _before_epilogue(
+        self, node: Node, dy: Value, activation: Activation, operands: tuple[Any, ...]
+    ) -> tuple[Value, Value, Value]:
+        """The gradients of the sum, the bias and the residual. The activation is a ReLU or none."""
+        bias, scale, mask = operands
+        dy, gate = self._like_result(node, dy), node.result if activation == RELU else None
+        dsum = dy.like() if gate or mask or scale else None
+        dbias = _sums(dy.spec, bias.spec.shape) if bias in self._active else None
+        dresidual = dy.like() if scale else None
+        if dsum or dbias:
+            self.emit(ops.EpilogueGrad(), (dy, gate, mask, scale), dsum, dbias, dresidual)
+        return dsum or dy, dbias, dresidual or dsum or dy  # type: ignore[return-value]
+
+    def _conv(self, node: Node, op: ops.Conv, dy: Value, needs: list[bool]) -> Gradients | None:
+        x, weight, bias, scale, residual, mask = node.inputs
+        y = node.result.spec
+        if needs[3] or needs[5] or (needs[4] and residual.spec.shape != y.shape):
+            return None
+        dsum, dbias, dresidual = self._before_epilogue(node, dy, op.activation, (bias, scale, mask))
+        dx, dweight = (
+            Value(y._replace(shape=shape, strides=dense_strides(shape, op.channels_last)))
+            for shape in (x.spec.shape, weight.spec.shape)
+        )
+        bare = op._replace(activation=IDENTITY, absorbed=())
+        # The weight's comes first, so that the next layer finds the other one in L2.
+        self.emit(ops.WeightGrad(bare), (x, dsum), dweight)
+        self.emit(ops.DataGrad(bare), (dsum, weight, None, None), dx)
+        return dx, dweight, dbias, None, dresidual
+
+    def _epilogue(
+        self, node: Node, op: ops.Epilogue, dy: Value, needs: list[bool]
+    ) -> Gradients | None:
+        x, bias, scale, residual = node.inputs
+        if not (bias or scale or residual):
+            saved = x if op.activation.kind.smooth else _slopes(node, 1, op.activation)
+            dy = self._like_result(node, dy)
+            return self.emit(ops.ActivationGrad(op.activation), (dy, saved), dy.like(), None)
+        if needs[2]:
+            return None
+        dx, dbias, dresidual = self._before_epilogue(node, dy, op.activation, (bias, scale, None))
+        return dx, dbias, None, dresidual
+
+    def _live_norm(self, node: Node, op: ops.LiveNorm, dy: Value, needs: list[bool]) -> Gradients:
+        given, activation = ops.NormInputs(*node.inputs), op.activation
+        is_implied = activation == IDENTITY or (activation == RELU and not given.residual)
+        saved = statistics_of(node), None if is_implied else _slopes(node, 2, activation)
+        dy, x = self._like_result(node, dy), given.x
+        vectors = (_sums(x.spec, x.spec.shape[1:2]) for _ in range(2))
+        results = x.like(), *vectors, None if activation == IDENTITY else x.like()
+        *found, dresidual = self.emit(ops.NormGrad(activation), (dy, x, *saved), *results)
+        return ops.NormInputs(found[0], found[1], found[2], None, None, residual=dresidual or dy)
+
+    def _max_pool(self, node: Node, op: ops.MaxPool, dy: Value, needs: list[bool]) -> Gradients:
+        x, y, (height, width) = node.inputs[0].spec, node.result.spec, op.window.kernel
+        # Our kernels read 16 bytes of a pixel at a time.
+        is_ours = (
+            x.strides == dense_strides(x.shape, True) and x.shape[1] * x.dtype.itemsize % 16 == 0
+        )
+        dtype = torch.uint8 if is_ours and height * width <= _MOST_TAPS else torch.int64
+        inputs = self._like_result(node, dy), _saved(node, 1, y._replace(dtype=dtype))
+        return (self.emit(ops.MaxPoolGrad(op.window), inputs, Value(dense_spec(x))),)
+
+    def _by_pytorch(self, node: Node, incoming: list[Any], needs: list[bool]) -> Gradients:
+        op = node.op
+        if not (type(op) is ops.Call and (op.is_view or operators.is_pointwise(op))):
+            # Some of PyTorch's backward passes are wrong for a gradient in another layout.
+            pairs = zip(incoming, node.results, strict=True)
+            incoming = [dy and self.conformed(dy, dense_spec(y.spec)) for dy, y in pairs]
+        graph, results, found = self._record(node, needs, incoming)
+        ours = dict(zip(graph.inputs, filter(None, (*node.inputs, *incoming)), strict=True))
+        read = {value for each in graph.nodes for value in each.inputs}
+        for recorded in graph.nodes:
+            if type(op) is ops.Call and not op.is_view and results[0] in recorded.results:
+                # The forward pass has these already.
+                for position, value in enumerate(results):
+                    if value in read:
+                        ours[value] = self.conformed(_saved(node, position, value.spec), value.spec)
+            else:
+                self._splice(recorded, ours)
+        return [value and ours[value] for value in found]
+
+    def _splice(self, recorded: Node, ours: dict[Value, Value]) -> None:
+        inputs = tuple(ours[value] for value in recorded.inputs)
+        if type(recorded.op) is ops.Call and recorded.op.name == "detach":
+            ours[recorded.result] = inputs[0]
+            return
+        for value in filter(None, recorded.results):
+            base = value.base and ours[value.base]
+            offset = base.offset + value.offset if base else 0
+            ours[value] = Value(value.spec, base and base.root, offset)
+        self.emit(recorded.op, inputs, *(value and ours[value] for value in recorded.results))
+
+
+_RULES: dict[type, Callable[..., Gradients | None]] = {
+    ops.Copy: Derivation._copy,
+    ops.Fold: Derivation._fold,
+    ops.Conv: Derivation._conv,
+    ops.Epilogue: Derivation._epilogue,
+    ops.LiveNorm: Derivation._live_norm,
+    ops.MaxPool: Derivation._max_pool,
+}
