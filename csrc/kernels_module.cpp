@@ -185,7 +185,7 @@ using SourceArg = std::tuple<int, Pair, Pair, Pair, Pair, Pair>;
 
 hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, SourceArg main,
                                   SourceArg shortcut, bool relu, int masking, int next_filters,
-                                  bool next_relu, int knob, bool from_start, int x_dtype,
+                                  bool next_relu, int tiling, bool from_start, int x_dtype,
                                   std::array<int, 4> x_strides, bool pooled) {
   const auto source = [](auto... fields) { return hopper::Source{fields...}; };
   return {DType(dtype),
@@ -198,7 +198,7 @@ hopper::Conv describe_hopper_conv(int dtype, int batch, int filters, Pair size, 
           hopper::Masking(masking),
           next_filters,
           next_relu,
-          knob,
+          tiling,
           from_start,
           DType(x_dtype),
           x_strides,
@@ -247,7 +247,11 @@ PYBIND11_MODULE(_kernels, m) {
   m.def("pad_channels", &pad_channels);
   py::class_<UpfirdnParams>(m, "UpfirdnParams").def(py::init(&describe_upfirdn2d));
   m.def("upfirdn2d", &upfirdn2d);
-  py::class_<hopper::Conv>(m, "HopperConv").def(py::init(&describe_hopper_conv));
+  py::class_<hopper::Conv>(m, "HopperConv")
+      .def(py::init(&describe_hopper_conv), py::arg("dtype"), py::arg("batch"), py::arg("filters"),
+           py::arg("size"), py::arg("main"), py::arg("shortcut"), py::arg("relu"),
+           py::arg("masking"), py::arg("next_filters"), py::arg("next_relu"), py::arg("tiling"),
+           py::arg("from_start"), py::arg("x_dtype"), py::arg("x_strides"), py::arg("pooled"));
   m.def("wide_conv", &hopper_conv<hopper::launch_wide>);
   m.def("wide_moment_rows", &count_moment_rows);
   m.def("cluster_conv", &hopper_conv<hopper::launch_cluster>);

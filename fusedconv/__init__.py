@@ -1,8 +1,8 @@
 """Fused convolution + bias + activation for PyTorch."""
 
 from fusedconv import nn
-from fusedconv.backends.cuda import gate as _gate
-from fusedconv.backends.cuda.gate import check_cudnn_version_and_warn
+from fusedconv.backends.cuda.cudnn import gate as _gate
+from fusedconv.backends.cuda.cudnn.gate import check_cudnn_version_and_warn
 from fusedconv.ops.apex import (
     ConvBias,
     ConvBias_,

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch that recording and replay depend on."""
+"""The private parts of PyTorch that we depend on."""
 
 import contextlib
 import functools
@@ -21,6 +21,7 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 Operator = torch._ops.OpOverload
 OPERATOR_TYPES = (Operator, torch._ops.OpOverloadPacket)
+has_storage = _C._has_storage
 share_memory = _C._is_alias_of
 version_of = attrgetter("_version")
 without_autocast = _C._DisableAutocast
@@ -88,6 +89,27 @@ def is_transformed() -> bool:
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+    )
+
+
+def is_transformed_in_compiler() -> bool:
+    """The same for code that `torch.compile` traces, and true for an export."""
+    transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    # In PyTorch 2.11, is_exporting() is true under torch.compile too.
+    return transformed or torch.compiler._is_exporting_flag
+
+
+def gradient_modes() -> tuple[bool, int]:
+    return _C.is_grad_enabled(), forward_ad._current_level
+
+
+def convolution_settings(dtype: torch.dtype, tune: bool) -> tuple[bool, bool, bool, bool]:
+    """The fields of the tuner's `Settings`. The public getters cost several times as much."""
+    return (
+        tune or _C._get_cudnn_benchmark(),
+        _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms(),
+        dtype is torch.float32 and _C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+        _C._get_cudnn_enabled(),
     )
 
 
@@ -199,9 +221,18 @@ def check_version(tensor: Tensor, expected: int) -> None:
         )
 
 
-# CUDA graphs
+# CUDA. A build without it lacks some of these, and never calls them.
 
+# Fifty times cheaper than torch.cuda.current_stream().
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
+spin_gpu = torch.cuda._sleep
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def cudnn_version() -> int:
+    return int(_C._cudnn.getVersionInt())
 
 
 def release_pool(device: int, pool: Any) -> None:

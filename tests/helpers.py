@@ -110,7 +110,7 @@ def forget_plans():
     conv.known_calls.clear()
     conv_checks.check_cached.cache_clear()
     nodes.conv_problem.cache_clear()
-    nodes.joint_problem.cache_clear()
+    nodes.joined_problem.cache_clear()
     cuda_conv.shared_tuner.cache_clear()
 
 

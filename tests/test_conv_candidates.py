@@ -7,7 +7,7 @@ import fusedconv
 from fusedconv import conv_bias_act
 from fusedconv.backends.cuda.choice import FUSED, OWN, SPLIT, TORCH
 from fusedconv.backends.cuda.conv import forcing
-from fusedconv.backends.cuda.search import ConvSearch, Settings
+from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD
 from fusedconv.ops.conv_checks import check_conv
 from tests import oracle

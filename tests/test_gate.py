@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import fusedconv
-from fusedconv.backends.cuda import gate, native
+from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.cudnn import gate
 from fusedconv.cli import info
 from tests import oracle
 from tests.helpers import assert_close, forget_plans, run_python

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from fusedconv import conv_bias_act
 from fusedconv.activations import IDENTITY
-from fusedconv.backends.cuda import batch_norm
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda.choice import (
     CLUSTER,
@@ -22,10 +21,11 @@ from fusedconv.backends.cuda.choice import (
     Choice,
 )
 from fusedconv.backends.cuda.conv import forcing
-from fusedconv.backends.cuda.hopper import HopperRunner
-from fusedconv.backends.cuda.joint import kernel_operands
-from fusedconv.backends.cuda.search import ConvSearch, Settings
-from fusedconv.backends.problem import JointProblem
+from fusedconv.backends.cuda.kernels import batch_norm
+from fusedconv.backends.cuda.kernels.hopper import HopperRunner
+from fusedconv.backends.cuda.tuning.joined import kernel_operands
+from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
+from fusedconv.backends.problem import JoinedProblem
 from fusedconv.graph.ops import STEM_POOL, LiveNorm, NormInputs
 from fusedconv.graph.values import describe
 from fusedconv.ops.conv_checks import check_conv
@@ -161,7 +161,7 @@ def test_the_stem_alone_and_with_its_pool(dtype, is_wide, c, k, size, padding, l
             assert_close(conv_bias_act(x, weight, bias, 2, padding, act=act), expected)
             stem = problem_of(x, weight, bias, None, 2, padding, act)
         with only(STEM, joins=POOL):
-            joint = JointProblem(stem, None, None, STEM_POOL)
+            joint = JoinedProblem(stem, None, None, STEM_POOL)
             y = cuda_conv.conv(joint, x, weight, bias, None, None, None, None)
         assert_close(y, F.max_pool2d(expected, 3, 2, 1))
 
@@ -196,7 +196,7 @@ def test_moments_beside_the_result_when_the_mean_is_100_deviations(dtype, tile, 
 
 def test_the_stem_on_tall_strips():
     x, weight, bias = layer("cuda", 3, 64, 7, (150, 30), n=300)
-    joint = JointProblem(problem_of(x, weight, bias, None, 2, 3), None, None, STEM_POOL)
+    joint = JoinedProblem(problem_of(x, weight, bias, None, 2, 3), None, None, STEM_POOL)
     with only(STEM):
         y = check(x, weight, bias, 2, 3)
     with only(STEM, joins=POOL):
@@ -204,7 +204,7 @@ def test_the_stem_on_tall_strips():
     assert torch.equal(pooled, F.max_pool2d(y, 3, 2, 1))
 
 
-def check_joint(choice, dtype, n, stride, next_filters):
+def check_joined(choice, dtype, n, stride, next_filters):
     """`stride` is the shortcut's, or None for a plain residual."""
     x, weight, bias = layer("cuda", 256, 512, 1, (13, 10), n, dtype=dtype)
     other = noise(n, 512, 13, 10, device="cuda", dtype=dtype, layout=NHWC)
@@ -219,7 +219,7 @@ def check_joint(choice, dtype, n, stride, next_filters):
         like, next_weight, next_bias = layer("cuda", 512, next_filters, 1, (13, 10), n, dtype=dtype)
         follower = problem_of(like, next_weight, next_bias)
 
-    joint = JointProblem(main, shortcut, follower, None)
+    joint = JoinedProblem(main, shortcut, follower, None)
     with forcing(lambda c: (c.kind, c.engine, c.joins) == choice or c.kind == TORCH):
         rest = shortcut_weight, next_weight, next_bias
         y = cuda_conv.conv(joint, x, weight, bias, other, *rest)
@@ -239,7 +239,7 @@ def check_joint(choice, dtype, n, stride, next_filters):
 @pytest.mark.parametrize("kind, engine", TILES)
 @pytest.mark.parametrize("stride, next_filters", [(1, None), (2, 512)])
 def test_a_shortcut_inside_the_sum(dtype, kind, engine, stride, next_filters):
-    check_joint((kind, engine, SHORTCUT), dtype, 3, stride, next_filters)
+    check_joined((kind, engine, SHORTCUT), dtype, 3, stride, next_filters)
 
 
 @halves
@@ -248,11 +248,11 @@ def test_a_shortcut_inside_the_sum(dtype, kind, engine, stride, next_filters):
     "n, stride, joins", [(3, None, FOLLOWER), (3, 2, FOLLOWER), (3, 2, SHORTCUT | FOLLOWER)]
 )
 def test_the_next_layer_from_registers(dtype, next_filters, n, stride, joins):
-    check_joint((WIDE, 128, joins), dtype, n, stride, next_filters)
+    check_joined((WIDE, 128, joins), dtype, n, stride, next_filters)
 
 
 def test_the_next_layer_over_many_tiles_a_block():
-    check_joint((WIDE, 128, FOLLOWER), HALF, 300, None, 64)
+    check_joined((WIDE, 128, FOLLOWER), HALF, 300, None, 64)
 
 
 def assert_hundreds_of_runs_agree(run):
@@ -266,7 +266,7 @@ def test_hundreds_of_joined_runs_agree(next_filters):
     x, weight, bias = layer("cuda", 256, 1024, 1, (14, 14), n=64)
     residual, next_weight, next_bias = layer("cuda", 1024, next_filters, 1, (14, 14), n=64)
     parts = problem_of(x, weight, bias, residual), problem_of(residual, next_weight, next_bias)
-    joint = JointProblem(parts[0], None, parts[1], None)
+    joint = JoinedProblem(parts[0], None, parts[1], None)
     operands = x, weight, bias, residual, None, next_weight, next_bias
     with only(WIDE, 128, FOLLOWER):
         assert_hundreds_of_runs_agree(lambda: torch.cat(cuda_conv.conv(joint, *operands), 1))

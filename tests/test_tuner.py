@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from fusedconv.backends.cuda.choice import FUSED, SPLIT, TORCH, Choice, Verdict
-from fusedconv.backends.cuda.disk_cache import DiskCache, default_folder
-from fusedconv.backends.cuda.trial import agree
-from fusedconv.backends.cuda.tuner import Tuner
+from fusedconv.backends.cuda.tuning.disk_cache import DiskCache, default_folder
+from fusedconv.backends.cuda.tuning.trial import agree
+from fusedconv.backends.cuda.tuning.tuner import Tuner
 
 PLAIN, BARE = Choice(TORCH), Choice(SPLIT, engine=1)
 FIRST, BEST = Choice(FUSED, engine=2), Choice(FUSED, engine=3, knobs=((1, 2), (4, 5)))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from fusedconv.backends.cuda.weights import mirrored
+from fusedconv.backends.cuda.kernels.weights import mirrored
 from fusedconv.graph.ops import Fold, Folds
 from tests.helpers import BFLOAT, FLOAT, HALF, NHWC, assert_close, kernels_run_by, noise, run_node
 

@@ -21,7 +21,7 @@ constexpr int kBarriersAt = kPartialsAt + kSide * kPitch * 4;
 constexpr int kSharedBytes = kBarriersAt + kStages * 8 + kSwizzleSpan;
 
 struct Params {
-  Term terms[2];
+  ImplicitGemm gemms[2];
   Operands operands;
   int pixels, filters;
   bool relu;
@@ -35,29 +35,30 @@ __global__ void __launch_bounds__(kWarpgroup)
   const auto cluster = cooperative_groups::this_cluster();
   const int rank = blockIdx.x % Blocks, pixel = blockIdx.x / Blocks * kSide;
   const int filter = blockIdx.y * kSide, warp = warp_index(), lane = threadIdx.x % kWarpSize;
-  const int total = p.terms[0].steps + p.terms[1].steps;
+  const int total = p.gemms[0].steps + p.gemms[1].steps;
   const int first = total * rank / Blocks, steps = total * (rank + 1) / Blocks - first;
 
-  const auto with_term = [&](int step, auto&& use) {
-    const int in_shortcut = first + step - p.terms[0].steps;
-    in_shortcut < 0 ? use(p.terms[0], first + step) : use(p.terms[1], in_shortcut);
+  const auto with_gemm = [&](int step, auto&& use) {
+    const int in_shortcut = first + step - p.gemms[0].steps;
+    in_shortcut < 0 ? use(p.gemms[0], first + step) : use(p.gemms[1], in_shortcut);
   };
   const auto load = [&](int step) {
-    with_term(step, [&](const Term& term, int index) {
+    with_gemm(step, [&](const ImplicitGemm& gemm, int index) {
       const uint32_t stage = base + step % kStages * 2 * kTileBytes;
       const Barrier done = full[step % kStages];
       done.arrive_expecting(2 * kTileBytes);
-      term.load_x(stage, done, term.place_of(index, pixel));
-      term.weight.load(stage + kTileBytes, done, index * kDepth, filter);
+      gemm.load_x(stage, done, gemm.place_of(index, pixel));
+      gemm.weight.load(stage + kTileBytes, done, index * kDepth, filter);
     });
   };
 
   if (threadIdx.x < kStages) full[threadIdx.x].init(1);
   if (warp == 1 && is_elected()) {
-    p.terms[0].prefetch_maps();
-    p.terms[1].prefetch_maps();
+    p.gemms[0].prefetch_maps();
+    p.gemms[1].prefetch_maps();
     for (int step = 0; pixel == 0 && step < steps; ++step) {
-      with_term(step, [&](const Term& t, int i) { t.weight.prefetch_to_l2(i * kDepth, filter); });
+      with_gemm(step,
+                [&](const ImplicitGemm& t, int i) { t.weight.prefetch_to_l2(i * kDepth, filter); });
     }
   }
   // Also tells that the others have started, and their shared memory may be written.
@@ -91,8 +92,8 @@ __global__ void __launch_bounds__(kWarpgroup)
     begin_products();
 #pragma unroll
     for (int k = 0; k < kStepsPerRow; ++k) {
-      multiply<T, kSide>(sums, describe_rows(stage) + k * kNextStep,
-                         describe_rows(stage + kTileBytes) + k * kNextStep);
+      wgmma<T, kSide>(sums, describe_rows(stage) + k * kNextStep,
+                      describe_rows(stage + kTileBytes) + k * kNextStep);
     }
     commit_products();
     await_products<1>();
@@ -133,7 +134,7 @@ __global__ void __launch_bounds__(kWarpgroup)
 
 template <class T, int Blocks>
 bool launch(const Conv& c, const Params& p, cudaStream_t stream) {
-  if (c.knob != Blocks) return false;
+  if (c.tiling != Blocks) return false;
   const dim3 grid(grid_size(ceil_div(p.pixels, kSide) * Blocks), c.filters / kSide);
   launch_early<cluster_conv_kernel<T, Blocks>>({grid, kWarpgroup, kSharedBytes, Blocks}, stream, p);
   return true;
@@ -142,8 +143,8 @@ bool launch(const Conv& c, const Params& p, cudaStream_t stream) {
 }  // namespace
 
 void launch_cluster(const Conv& c, const Operands& o, cudaStream_t stream) {
-  const Params p{{Term(c, c.main, o.x, o.weight, kSide, kSide),
-                  Term(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kSide, kSide)},
+  const Params p{{ImplicitGemm(c, c.main, o.x, o.weight, kSide, kSide),
+                  ImplicitGemm(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kSide, kSide)},
                  o,
                  c.pixels(),
                  c.filters,

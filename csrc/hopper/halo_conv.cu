@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
       const uint64_t x = describe_rows(base + turn % kStages * kStageBytes + first * kRowBytes);
 #pragma unroll
       for (int k = 0; k < kStepsPerRow; ++k)
-        multiply<T, kPixels>(sums, weights[tap * kStepsPerRow + k], x + k * kNextStep);
+        wgmma<T, kPixels>(sums, weights[tap * kStepsPerRow + k], x + k * kNextStep);
     }
     commit_products();
     await_products<0>();

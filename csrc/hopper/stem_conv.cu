@@ -159,9 +159,9 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
 #pragma unroll
       for (int r = 0; r < kSide; ++r) {
         const uint32_t line = base + (4 * step + 3 + 2 * half + r) % kRingRows * kLineBytes;
-        multiply<T, kColumns>(sums, weights[2 * r], describe_blocks(line, 16, 128));
-        multiply<T, kColumns>(sums, weights[2 * r + 1],
-                              describe_blocks(line + 32, kPlaneBytes + 16, 128));
+        wgmma<T, kColumns>(sums, weights[2 * r], describe_blocks(line, 16, 128));
+        wgmma<T, kColumns>(sums, weights[2 * r + 1],
+                           describe_blocks(line + 32, kPlaneBytes + 16, 128));
       }
       commit_products();
       await_products<0>();

@@ -33,14 +33,14 @@ constexpr int kStepsToFetchMask = 12;        // Much earlier, it competes with t
 enum class Variant { kPlain, kSummed, kLate, kScaled };
 
 struct Params {
-  Term terms[2];
+  ImplicitGemm gemms[2];
   Tiles residual, mask, y, next_weight, next_y;
   Operands operands;
   int pixels, filters, items;
   Divisor items_per_row;
   bool relu, next_relu, from_start, has_byte_mask;
 
-  __host__ __device__ int steps() const { return terms[0].steps + terms[1].steps; }
+  __host__ __device__ int steps() const { return gemms[0].steps + gemms[1].steps; }
 };
 
 // Calls visit(pixel, first filter, end of the filters) for each of this block's items.
@@ -71,15 +71,15 @@ __device__ __forceinline__ void produce(const Params& p, Ring ring) {
   for_each_item<Filters, Next>(p, [&](int pixel, int filter, int end) {
     for (; filter < end; filter += Filters) {
 #pragma unroll
-      for (const Term& term : p.terms) {
-        Term::Place at = term.place_of(0, pixel);
-        for (int step = 0; step < term.steps; ++step, term.advance(at)) {
-          if (Scaled && step == term.steps - kStepsToFetchMask)
+      for (const ImplicitGemm& gemm : p.gemms) {
+        ImplicitGemm::Place at = gemm.place_of(0, pixel);
+        for (int step = 0; step < gemm.steps; ++step, gemm.advance(at)) {
+          if (Scaled && step == gemm.steps - kStepsToFetchMask)
             for_each_mask_slot<Filters>(p, filter, [&](int c) { p.mask.prefetch_to_l2(c, pixel); });
           const bool is_weight_first = ring.is_weight_first<Filters>();
-          if (is_weight_first) fill_weight(Parts<Filters>{}, term.weight, step * kDepth, filter);
-          ring.fill(kPixels, [&](uint32_t to, Barrier done) { term.load_x(to, done, at); });
-          if (!is_weight_first) fill_weight(Parts<Filters>{}, term.weight, step * kDepth, filter);
+          if (is_weight_first) fill_weight(Parts<Filters>{}, gemm.weight, step * kDepth, filter);
+          ring.fill(kPixels, [&](uint32_t to, Barrier done) { gemm.load_x(to, done, at); });
+          if (!is_weight_first) fill_weight(Parts<Filters>{}, gemm.weight, step * kDepth, filter);
         }
       }
       for (int channel = filter; channel < filter + Filters; channel += kDepth) {
@@ -127,7 +127,7 @@ class Consumer {
       begin_products();
 #pragma unroll
       for (int k = 0; k < kStepsPerRow; ++k)
-        multiply<T, 2 * N>(sums, x + k * kNextStep, weight + k * kNextStep);
+        wgmma<T, 2 * N>(sums, x + k * kNextStep, weight + k * kNextStep);
       commit_products();
       await_products<1>();
       if (step > 0) ring_.release(kSlotsPerStep);
@@ -142,7 +142,7 @@ class Consumer {
   __device__ __forceinline__ void convolve_next(float (&sums)[N], Fragment (&y)[Count]) {
     pin(y);
 #pragma unroll
-    for (int i = 0; i < Count; i += kStepsPerRow) multiply_by_next_weight(sums, y + i);
+    for (int i = 0; i < Count; i += kStepsPerRow) wgmma_with_next_weight(sums, y + i);
     await_products<0>();
     pin(sums);
     pin(y);
@@ -222,7 +222,7 @@ class Consumer {
   }
 
   template <int N>
-  __device__ __forceinline__ void multiply_by_next_weight(float (&sums)[N], const Fragment* y) {
+  __device__ __forceinline__ void wgmma_with_next_weight(float (&sums)[N], const Fragment* y) {
     using P = Parts<2 * N>;
     uint64_t weights[P::kCount];
 #pragma unroll
@@ -232,7 +232,7 @@ class Consumer {
     for (int k = 0; k < kStepsPerRow; ++k) {
 #pragma unroll
       for (int i = 0; i < P::kCount; ++i)
-        multiply<T, P::kRows>(sums + i * kSlotRows / 2, y[k], weights[i] + k * kNextStep);
+        wgmma<T, P::kRows>(sums + i * kSlotRows / 2, y[k], weights[i] + k * kNextStep);
     }
     commit_products();
   }
@@ -354,7 +354,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_con
   const int warp = warp_index();
   const Ring ring(base, {base + kBarriersAt});
   if (threadIdx.x < kSlots) ring.init(threadIdx.x, kConsumerWarps);
-  if (threadIdx.x == kWarpSize) p.terms[0].prefetch_maps();
+  if (threadIdx.x == kWarpSize) p.gemms[0].prefetch_maps();
   __syncthreads();
   await_earlier_kernels();
   if (warp >= kConsumerWarps) {
@@ -374,14 +374,14 @@ template <class T, int Filters, int Next>
 bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
   constexpr bool kMayStoreLate = Next == 0 && Filters > kDepth;
   const bool is_scaled = o.scale || (o.mask && c.masking != Masking::kGate);
-  if (c.knob != Filters || c.next_filters != Next || (is_scaled && !kMayStoreLate)) return false;
+  if (c.tiling != Filters || c.next_filters != Next || (is_scaled && !kMayStoreLate)) return false;
   const bool has_byte_mask = c.masking == Masking::kBytes;
   const auto result = [&](const void* data, int rows) {
     return Tiles::matrix(data, c.pixels(), c.filters, rows);
   };
   const int per_row = Next ? 1 : c.filters / Filters, rows = Parts<Filters>::kRows;
-  const Params p{{Term(c, c.main, o.x, o.weight, kPixels, rows),
-                  Term(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kPixels, rows)},
+  const Params p{{ImplicitGemm(c, c.main, o.x, o.weight, kPixels, rows),
+                  ImplicitGemm(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kPixels, rows)},
                  result(o.residual, kPixels),
                  Tiles::matrix(o.mask, c.pixels(), c.filters / (has_byte_mask ? 2 : 1), kPixels),
                  result(o.y, kWarpRows),
@@ -423,7 +423,7 @@ bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
 }  // namespace
 
 int wide_moment_rows(const Conv& c) {
-  return std::clamp<int>(multiprocessors() / (c.filters / c.knob), 1,
+  return std::clamp<int>(multiprocessors() / (c.filters / c.tiling), 1,
                          ceil_div(c.pixels(), kPixels));
 }
 

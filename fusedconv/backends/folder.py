@@ -1,4 +1,4 @@
-"""Keeps folded weights up to date, in plain PyTorch. cuda/folder.py does the same on a GPU."""
+"""Keeps folded weights up to date, in plain PyTorch. A GPU has a kernel for it."""
 
 import functools
 from typing import Any, NamedTuple

@@ -87,7 +87,7 @@ class ConvProblem:
 
 
 @dataclass(eq=False, slots=True)
-class JointProblem:
+class JoinedProblem:
     """A convolution with a shortcut that makes its residual, one that follows it, or a max pool.
 
     The operands are x, weight, bias, the residual or the shortcut's input, the shortcut's weight,

@@ -24,6 +24,9 @@ class _PlainTape(Tape):
     def _read(self, *_: Any) -> None:
         pass
 
+    def _check_offset_into(self, root: Value) -> None:
+        pass
+
     def _update(self, tensor: Tensor) -> Value:
         return self.value_of(tensor)
 

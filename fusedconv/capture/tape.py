@@ -152,6 +152,10 @@ class Tape:
         self.graph.state.add(value)
         return value
 
+    def _check_offset_into(self, root: Value) -> None:
+        if root not in self.latest:
+            raise Obstacle("uses as_strided with an offset on its input")
+
     def _add_effect(self, op: Any, inputs: Any, results: Any, layers: tuple[str, ...]) -> None:
         self._has_effects = True
         self.graph.nodes.append(Node(op, inputs, results, layers, has_effect=True))
@@ -180,8 +184,8 @@ class Tape:
             x, rate, _ = args
             mask = torch.zeros_like(x, dtype=torch.bool)
             self._draw(Draw("dropout", (rate,), x.dtype), mask, layers)
-            masking = aten.native_dropout_backward.default, (x, mask, 1 / (1 - rate)), {}
-            return self.run(*masking, layers[0] if layers else None, False), mask
+            masking, layer = aten.native_dropout_backward.default, layers[0] if layers else None
+            return self.run(masking, (x, mask, 1 / (1 - rate)), {}, layer, False), mask
         return None
 
     def run(self, operator: Any, args: Any, kwargs: Any, layer: str | None, casts: bool) -> Any:
@@ -214,8 +218,8 @@ class Tape:
             if roots[position] not in self.latest:
                 raise Obstacle("writes to its input, or to a tensor of the model")
         offset = tensors[0].storage_offset() if facts.name == "as_strided" else 0
-        if facts.name == "as_strided" and values[0].root not in self.latest and args[3:]:
-            raise Obstacle("uses as_strided with an offset on its input")
+        if facts.name == "as_strided" and args[3:]:
+            self._check_offset_into(values[0].root)
 
         unreal = [v for v, root in zip(values, roots, strict=True) if root in self._placeholders]
         # A false index could crash the device.

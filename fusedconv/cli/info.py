@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda import gate, native
-from fusedconv.backends.cuda.disk_cache import default_folder
+from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.cudnn import gate
+from fusedconv.backends.cuda.tuning.disk_cache import default_folder
 from fusedconv.version import __version__
 
 

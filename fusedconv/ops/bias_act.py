@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedconv.activations import IDENTITY, Activation, parse_activation
 from fusedconv.backends import reference, slabs
-from fusedconv.backends.cuda import elementwise
+from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.ops import slopes_size

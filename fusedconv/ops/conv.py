@@ -21,6 +21,7 @@ from fusedconv.ops.conv_checks import Checked, check_conv
 from fusedconv.ops.conv_gradients import epilogue_gradients, operand_gradients, runs_directly
 from fusedconv.ops.known_calls import KnownCalls, without_wrappers
 from fusedconv.ops.routing import AUTOGRAD, DIRECT, PLAIN, REGISTERED, choose_route, register
+from fusedconv.torch_private import without_autocast
 
 known_calls = KnownCalls()
 
@@ -154,13 +155,13 @@ def _registered_problem(arguments: Sequence[Any], cache: bool) -> ConvProblem:
     *geometry, code, alpha, gain, clamp = arguments[6:]
     name = IDENTITY._replace(code=code).kind.name
     # The operands were cast before the op was recorded.
-    with torch._C._DisableAutocast():
+    with without_autocast():
         return check_conv(arguments[:6], (*geometry, name, alpha, gain, clamp), cache).problem
 
 
 def _registered_forward(*arguments: Any) -> Tensor:
     problem = _registered_problem(arguments, cache=True)
-    with torch._C._DisableAutocast():
+    with without_autocast():
         y = run_conv(problem, *arguments[:6])
     return restrided(y, dense_strides(problem.out_shape, problem.channels_last))
 

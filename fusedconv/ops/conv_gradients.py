@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fusedconv.backends import reference
 from fusedconv.backends.cuda import conv as cuda_conv
-from fusedconv.backends.cuda import elementwise, native
+from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem
 from fusedconv.graph.layout import dense_strides
 from fusedconv.ops.routing import DIRECT, choose_backward_route

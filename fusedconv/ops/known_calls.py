@@ -10,13 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from fusedconv.torch_private import guard_for
+from fusedconv.torch_private import gradient_modes, guard_for
 
 _KEYS = 1024
 _CALLS_PER_KEY = 8
-_is_grad_enabled = torch._C.is_grad_enabled
 
 
 def without_wrappers(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -33,8 +31,7 @@ class KnownCalls:
 
     def _like(self, tensors: Sequence[Any], options: Sequence[Any]) -> list[Any]:
         try:
-            modes = _is_grad_enabled(), forward_ad._current_level
-            return self._calls(tensors[0].shape, *modes, *options)
+            return self._calls(tensors[0].shape, *gradient_modes(), *options)
         except (TypeError, AttributeError, RuntimeError):  # The checks will say what is wrong.
             return []
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from fusedconv.torch_private import is_recording, is_transformed
+from fusedconv.torch_private import (
+    has_storage,
+    is_recording,
+    is_transformed,
+    is_transformed_in_compiler,
+)
 
-_C = torch._C
 _STRIDED = torch.strided
 _library = torch.library.Library("fusedconv", "DEF")
 
@@ -31,10 +34,7 @@ def choose_route(*tensors: Tensor | None) -> Route:
     """A raw launch would go unrecorded by tracers and drop tangents, so those get PLAIN."""
     if is_dynamo_compiling():
         ordinary = all(t is None or type(t) in (Tensor, Parameter) for t in tensors)
-        transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-        # In PyTorch 2.11, is_exporting() is true under torch.compile too.
-        exporting = torch.compiler._is_exporting_flag
-        return REGISTERED if ordinary and not transformed and not exporting else PLAIN
+        return REGISTERED if ordinary and not is_transformed_in_compiler() else PLAIN
     if is_transformed():
         ordinary = all(t is None or type(t) in (Tensor, Parameter) for t in tensors)
         return REGISTERED if ordinary and is_recording() else PLAIN
@@ -48,13 +48,13 @@ def choose_route(*tensors: Tensor | None) -> Route:
             if tensor.is_neg() or tensor.layout is not _STRIDED or tensor.is_nested:
                 return PLAIN
             needs_grad = needs_grad or tensor.requires_grad
-    return AUTOGRAD if needs_grad and _C.is_grad_enabled() else DIRECT
+    return AUTOGRAD if needs_grad and torch.is_grad_enabled() else DIRECT
 
 
 def choose_backward_route(grad: Tensor, *others: Tensor | None) -> Route:
     """Never PLAIN: what the forward kernel saved is for the backward kernel to read."""
     route = choose_route(grad, *others)
-    return REGISTERED if route is PLAIN or not _C._has_storage(grad) else route
+    return REGISTERED if route is PLAIN or not has_storage(grad) else route
 
 
 def register(

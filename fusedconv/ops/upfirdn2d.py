@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedconv.backends import reference, slabs
-from fusedconv.backends.cuda import resample
+from fusedconv.backends.cuda.kernels import resample
 from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.problem import Axis, Resampling
 from fusedconv.graph.layout import restrided

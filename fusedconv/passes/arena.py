@@ -104,7 +104,7 @@ def _allot(
 
 def place(graphs: list[Graph]) -> int:
     """For graphs that run in this order. Returns the size of their frame."""
-    origins, last = [0], {}
+    origins, last = [0], dict[Value, int]()
     for graph in graphs:
         uses = sorted(graph.last_uses().items(), key=lambda each: each[1])
         last |= {value.root: origins[-1] + position for value, position in uses}

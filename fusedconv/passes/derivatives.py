@@ -32,7 +32,7 @@ def _sums(like: TensorSpec, shape: tuple[int, ...]) -> Value:
 
 
 def _saved(node: Node, position: int, spec: TensorSpec) -> Value:
-    results = [*node.results, *[None] * (position + 1 - len(node.results))]
+    results: list[Any] = [*node.results, *[None] * (position + 1 - len(node.results))]
     results[position] = results[position] or Value(spec)
     node.results = tuple(results)
     return results[position]

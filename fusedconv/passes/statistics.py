@@ -1,5 +1,6 @@
 """Spares a live batch norm the passes and launches that its neighbours can do for it."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -26,20 +27,17 @@ def statistics_of(norm: Node) -> Value:
 
 
 def _absorb_counters(graph: Graph) -> None:
-    """Nothing reads a counter, so the next norm's kernel may as well add to it."""
-    counter: Any = None
+    """Nothing reads a counter, so any later norm's kernel may as well add to it."""
+    waiting: dict[torch.device, list[Node]] = defaultdict(list)
     absorbed = set()
     for node in graph.nodes:
         op = node.op
         if node.has_effect and type(op) is Call and op.name == "add_":
-            is_one = op.args[1:] == (1,) and not op.kwargs and node.inputs[0].spec.count == 1
-            counter = node if is_one else None
-        elif type(op) is LiveNorm and counter:
-            inputs = NormInputs(*node.inputs)
-            if inputs.running_mean and inputs.x.spec.device == counter.inputs[0].spec.device:
-                node.inputs = inputs._replace(batches=counter.inputs[0])
-                absorbed.add(counter)
-            counter = None
+            if op.args[1:] == (1,) and not op.kwargs and node.inputs[0].spec.count == 1:
+                waiting[node.inputs[0].spec.device].append(node)
+        elif type(op) is LiveNorm and (counters := waiting[node.inputs[0].spec.device]):
+            absorbed.add(counter := counters.pop())
+            node.inputs = NormInputs(*node.inputs)._replace(batches=counter.inputs[0])
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
 
 

@@ -123,8 +123,8 @@ def _last_events(names: dict[nn.Module, str]) -> list[tuple[str, str, Executable
     for call, name in sorted(calls, key=lambda each: -each[0].time):
         if not any(_is_within(name, other) or _is_within(other, name) for other in taken):
             taken.append(name)
-            own = (each for each in call.events if each[0] in names)
-            events += [(names[m], *rest) for m, *rest in own if _is_within(names[m], name)]
+            own = ((names[m], method, how) for m, method, how in call.events if m in names)
+            events += [each for each in own if _is_within(each[0], name)]
     return events
 
 

@@ -155,7 +155,7 @@ def connect(
     plan: "Training", tensors: dict[Value, Tensor], outputs: list[Tensor], lease: Lease | None
 ) -> list[Tensor]:
     """`tensors` has the inputs, the weights and, without a lease, what the forward pass kept."""
-    token, taps = None, {}
+    token, taps = None, dict[Value, Tensor]()
     for position, segment in enumerate(plan.graphs.segments):
         sources = [taps[v] if v in taps else tensors[v] for v in segment.sources]
         link = _Link(plan, position, tensors, taps, [outputs[p] for p in segment.outputs], lease)

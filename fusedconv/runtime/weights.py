@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedconv.backends import nodes
 from fusedconv.backends.cuda import native
-from fusedconv.backends.cuda.folder import NativeFolder
+from fusedconv.backends.cuda.kernels.folder import NativeFolder
 from fusedconv.backends.folder import Folder, FoldJob
 from fusedconv.graph.graph import Graph
 from fusedconv.graph.ops import Fold

@@ -21,7 +21,7 @@ class Choice(NamedTuple):
     kind: str
     padded: bool = False
     engine: int = -1  # cuDNN's, or the tile of our own kernel.
-    knobs: tuple[tuple[int, int], ...] = ()
+    knobs: tuple[tuple[int, int], ...] = ()  # cuDNN's word for an engine's settings.
     compiled: bool = False  # At run time, which takes up to seconds for each size.
     mirrored: bool = False  # A data gradient as a forward convolution with the weight turned round.
     joins: int = 0

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from fusedconv.backends.cuda.choice import Choice
-from fusedconv.backends.cuda.disk_cache import DiskCache, default_folder
-from fusedconv.backends.cuda.joint import JointSearch
-from fusedconv.backends.cuda.search import ConvSearch, Settings
-from fusedconv.backends.cuda.tuner import Selection, Tuner
-from fusedconv.backends.problem import ConvProblem, JointProblem
+from fusedconv.backends.cuda.tuning.disk_cache import DiskCache, default_folder
+from fusedconv.backends.cuda.tuning.joined import JoinedSearch
+from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
+from fusedconv.backends.cuda.tuning.tuner import Selection, Tuner
+from fusedconv.backends.problem import ConvProblem, JoinedProblem
+from fusedconv.torch_private import convolution_settings
 
-_C = torch._C
 _log = logging.getLogger("fusedconv")
 _selecting = threading.RLock()
 Test = Callable[[Choice], bool]
@@ -28,31 +28,21 @@ def shared_tuner() -> Tuner:
     return Tuner(DiskCache(default_folder()))
 
 
-def read_settings(dtype: torch.dtype, tune: bool) -> tuple[bool, bool, bool, bool]:
-    """The fields of `Settings`. The public getters cost several times as much."""
-    return (
-        tune or _C._get_cudnn_benchmark(),
-        _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms(),
-        dtype is torch.float32 and _C._get_fp32_precision_getter("cuda", "conv") == "tf32",
-        _C._get_cudnn_enabled(),
-    )
-
-
-def conv(problem: ConvProblem | JointProblem, *operands: Any, tune: bool = False) -> Any:
-    settings = read_settings(problem.dtype, tune)
+def conv(problem: ConvProblem | JoinedProblem, *operands: Any, tune: bool = False) -> Any:
+    settings = convolution_settings(problem.dtype, tune)
     selection = problem.runners.get(settings)
     if selection is None or _forced is not None:
         selection = _select(problem, Settings(*settings), operands[0].device)
     return selection.runner(*operands)
 
 
-def select(problem: ConvProblem | JointProblem, device: torch.device, tune: bool) -> Selection:
+def select(problem: ConvProblem | JoinedProblem, device: torch.device, tune: bool) -> Selection:
     """The way to run it under PyTorch's present settings. `tune` overrides `cudnn.benchmark`."""
-    return _select(problem, Settings(*read_settings(problem.dtype, tune)), device)
+    return _select(problem, Settings(*convolution_settings(problem.dtype, tune)), device)
 
 
 def _select(
-    problem: ConvProblem | JointProblem, settings: Settings, device: torch.device
+    problem: ConvProblem | JoinedProblem, settings: Settings, device: torch.device
 ) -> Selection:
     if _forced is None and settings in problem.runners:
         return problem.runners[settings]
@@ -60,7 +50,7 @@ def _select(
         search = (
             ConvSearch(problem, settings)
             if isinstance(problem, ConvProblem)
-            else JointSearch(problem, settings, functools.partial(conv, tune=settings.tune))
+            else JoinedSearch(problem, settings, functools.partial(conv, tune=settings.tune))
         )
         if _forced is not None:
             return _select_forced(search, _forced)
@@ -84,7 +74,7 @@ def _select(
         return selection
 
 
-def _select_forced(search: ConvSearch | JointSearch, tests: tuple[Test, Test]) -> Selection:
+def _select_forced(search: ConvSearch | JoinedSearch, tests: tuple[Test, Test]) -> Selection:
     for accepts in tests:
         for choice in filter(accepts, search.candidates(exhaustive=True)):
             if (runner := search.build(choice)) is not None:

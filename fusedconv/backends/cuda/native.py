@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda import gate
+from fusedconv import torch_private
+from fusedconv.backends.cuda.cudnn import gate
 
 # Numbered as in include/fusedconv/types.h.
 DTYPE_CODES = {
@@ -20,11 +21,8 @@ DTYPE_CODES = {
     torch.bool: 4,
 }
 
-# Fifty times cheaper than torch.cuda.current_stream(). CPU builds lack it and never get here.
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-
-_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-_empty_here: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+current_stream = torch_private.current_stream
+_current_device, _empty_here = torch_private.current_device, torch_private.empty_on_current_device
 
 _REINSTALL = "reinstall fusedconv with pip's -v, which shows what the build could not find"
 

@@ -8,19 +8,12 @@ import torch
 from torch import Tensor
 
 from fusedconv.backends import gradient_nodes as plain
-from fusedconv.backends.cuda import (
-    batch_norm,
-    conv,
-    elementwise,
-    hopper,
-    images,
-    joint,
-    native,
-    weights,
-)
+from fusedconv.backends.cuda import conv, native
 from fusedconv.backends.cuda.choice import FOLLOWER, POOL, SHORTCUT
+from fusedconv.backends.cuda.kernels import batch_norm, elementwise, hopper, images, weights
+from fusedconv.backends.cuda.tuning import joined
 from fusedconv.backends.nodes import Kernel
-from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem, JointProblem
+from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem, JoinedProblem
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import dense_strides
@@ -28,7 +21,7 @@ from fusedconv.graph.values import TensorSpec
 
 # A problem remembers its runner, so equal layers and later plans share one.
 conv_problem = functools.lru_cache(1024)(ConvProblem)
-joint_problem = functools.lru_cache(256)(JointProblem)
+joined_problem = functools.lru_cache(256)(JoinedProblem)
 
 
 def _problem(op: ops.Conv, specs: Any, result: TensorSpec) -> ConvProblem:
@@ -55,8 +48,8 @@ def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[A
         return None, shortcut, follower, pool
     if native.kernels[device.index] and native.cudnn[device.index]:
         parts = map(_problem_of, (main, shortcut, follower))
-        problem = joint_problem(*parts, pool and pool.op.window)
-        if any(joint.own_choices(problem)):
+        problem = joined_problem(*parts, pool and pool.op.window)
+        if any(joined.own_choices(problem)):
             selection = conv.select(problem, device, tune=True)
             pairs = zip((shortcut, follower, pool), (SHORTCUT, FOLLOWER, POOL), strict=True)
             kept = [node if selection.choice.joins & bit else None for node, bit in pairs]
@@ -130,7 +123,7 @@ def _joined(node: Node, op: ops.Joined, tune: bool) -> Kernel:
 
     def run(operands: list[Any], places: list[Any]) -> Any:
         return runner(
-            *joint.kernel_operands(choice.joins, *operands), into=places[0], next_into=places[-1]
+            *joined.kernel_operands(choice.joins, *operands), into=places[0], next_into=places[-1]
         )
 
     return Kernel(run, str(choice), microseconds, True)

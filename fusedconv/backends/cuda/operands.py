@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda import elementwise
+from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.problem import ConvProblem
 from fusedconv.graph.layout import dense_strides, same_order

@@ -30,6 +30,7 @@ SUITES = {
     "stages": models.stages,
     "backward": training.backward,
     "training": training.training,
+    "training_networks": training.training_networks,
     "losses": losses.losses,
     "startup": startup.startup,
     "host": overheads.host,

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import operator
 import re
 import statistics
 import sys
@@ -21,7 +22,7 @@ FAILURE = "failure"  # A row with this column fails the run, once every suite is
 MIB = 2**20
 
 _ONLY_IN_JSON = ("curves", "reasons")
-_WARM_UP_CALLS = 4  # A frozen model has recorded its plan and captured its graph by then.
+_WARM_UP_CALLS = 4  # A model has recorded its plan and captured its graph by then.
 _ROUNDS = 9
 _MICROSECONDS_PER_GRAPH = 2000
 _MOST_CALLS_PER_GRAPH = 20
@@ -126,12 +127,13 @@ class Warm(NamedTuple):
     peak_mib: float  # All that it keeps, its input, and one call.
 
 
-def warm_up(build: Callable[[], Any], x: Tensor) -> Warm:
+def warm_up(build: Callable[[], Any], x: Tensor, run: Any = operator.call) -> Warm:
+    """`run` takes the model and `x`."""
     before = _held_bytes()
     torch.cuda.synchronize()
     start = time.perf_counter()
     model = build()
-    call = functools.partial(model, x)
+    call = functools.partial(run, model, x)
     for _ in range(_WARM_UP_CALLS):
         call()
     torch.cuda.synchronize()

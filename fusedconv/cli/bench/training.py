@@ -1,5 +1,6 @@
 """Forward and backward passes."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -9,13 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from fusedconv.cli.bench import harness
+from fusedconv.cli.bench import harness, zoo
 from fusedconv.cli.bench.convolutions import Layer, random_operands
-from fusedconv.cli.bench.harness import OURS, Bench, Call, Row
+from fusedconv.cli.bench.harness import FAILURE, OURS, Bench, Call, Row
 from fusedconv.cli.bench.resnets import random_resnet
 from fusedconv.cli.errors import require
 from fusedconv.ops.conv import conv_bias_act
+from fusedconv.runtime.explain import explain
 from fusedconv.runtime.models import fuse
 
 LAYERS = (
@@ -26,6 +29,7 @@ LAYERS = (
     Layer("128, 1024->256 1x1 at 14", 1024, 256, 1, 14),
 )
 MODELS = (("live", 128), ("frozen", 128), ("live", 32))
+NETWORKS = (("ResNet-34", 96), ("EfficientNet-B0", 64), ("YOLOv8s", 16), ("U-Net", 8))
 
 
 def _flat(grads: Any) -> Tensor:
@@ -79,7 +83,7 @@ def _trainable_resnet50(norm: str) -> nn.Module:
     return model.train().requires_grad_()
 
 
-def _step(model: Any, x: Tensor, dtype: torch.dtype) -> Any:
+def _classifier_step(dtype: torch.dtype, model: Any, x: Tensor) -> Any:
     with torch.autocast(x.device.type, dtype, cache_enabled=False):
         logits = model(x)
     labels = torch.arange(len(x), device=x.device)
@@ -88,39 +92,67 @@ def _step(model: Any, x: Tensor, dtype: torch.dtype) -> Any:
     return torch.autograd.grad(loss, list(model.parameters()))
 
 
+def _regression_step(model: Any, x: Tensor) -> Any:
+    with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+        outputs = model(x)
+    if isinstance(outputs, dict):
+        outputs.pop("feats", None)  # A detector's loss reads only the shapes of these.
+    loss: Any = sum((y.to(x.dtype) - 1).square().mean() for y in tree_leaves(outputs))
+    return torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+
+
+@contextlib.contextmanager
+def _without_dropout(*models: nn.Module) -> Iterator[None]:
+    """float64 would draw other masks."""
+    kinds = nn.Dropout, require("torchvision").ops.StochasticDepth
+    layers = [
+        each.eval() for model in models for each in model.modules() if isinstance(each, kinds)
+    ]
+    yield
+    for layer in layers:
+        layer.train()
+
+
 def _measure_model(
-    bench: Bench, case: str, norm: str, dtype: torch.dtype, batch: int
+    bench: Bench, case: str, model: nn.Module, x: Tensor, step: Any
 ) -> Iterator[Row]:
-    model = _trainable_resnet50(norm)
-    x = torch.randn(batch, 3, 224, 224, device="cuda").contiguous(memory_format=torch.channels_last)
+    """`step` takes a model and its input, and returns the gradients."""
 
     def peer() -> nn.Module:
         return copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    models = {OURS: fuse(copy.deepcopy(model)), "eager": peer()}
+    builders = {"eager": peer, OURS: lambda: fuse(copy.deepcopy(model))}
     if bench.with_compile:
-        models["compile"] = harness.compiled(peer())
-    calls: dict[str, Call] = {
-        name: functools.partial(_step, m, x, dtype) for name, m in models.items()
-    }
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-        exact = _step(model.double(), x.double(), dtype)
-    errors, each = {}, {}
-    for name, call in calls.items():
-        grads = call()
-        errors[name] = harness.relative_error(_flat(grads), _flat(exact))
-        each[name] = torch.tensor(list(map(harness.relative_error, grads, exact)))
-    worst = {name: float((own / each["eager"]).max()) for name, own in each.items()}
-    _check_gradients(case, errors)
-    memory = {name: harness.peak_bytes(call) / 2**20 for name, call in calls.items()}
+        builders["compile"] = lambda: harness.compiled(peer())
+    warm = {name: harness.warm_up(build, x, step) for name, build in builders.items()}
+    calls: dict[str, Call] = {name: each.call for name, each in warm.items()}
+    given = sum(tensor.nbytes for tensor in (x, *model.state_dict().values())) / harness.MIB
+    memory = {name: each.peak_mib - given for name, each in warm.items()}
+    python, replay = harness.wall_times(calls, 10, wait=True), harness.replay_times(calls)
+    report = explain(warm[OURS].model)
 
-    yield {"case": f"{case}: graph replay, us", **harness.with_lead(harness.replay_times(calls))}
+    errors, each = {}, {}
+    with _without_dropout(model, *(each.model for each in warm.values())):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            exact = step(model.double(), x.double())
+        for name, call in calls.items():
+            grads = call()
+            errors[name] = harness.relative_error(_flat(grads), _flat(exact))
+            each[name] = torch.tensor(list(map(harness.relative_error, grads, exact)))
+    worst = {name: float((own / each["eager"]).max()) for name, own in each.items()}
+    is_right = errors[OURS] <= 1.5 * errors["eager"] and max(errors.values()) < 0.9
+
+    yield {"case": f"{case}: graph replay, us", **harness.with_lead(replay)}
     yield {
         "case": f"{case}: from Python, us",
-        **harness.with_lead(harness.wall_times(calls, 10, wait=True)),
+        **harness.with_lead(python),
+        "ours / own replay": python[OURS] / replay[OURS],
+        "plans": len(report.plans),
     }
     yield {"case": f"{case}: peak memory beyond weights and input, MiB", **memory}
-    yield {"case": f"{case}: gradients' error against float64", **errors}
+    yield {"case": f"{case}: first four steps, s", **{k: v.seconds for k, v in warm.items()}}
+    verdict = {} if is_right else {FAILURE: "the error is too large"}
+    yield {"case": f"{case}: gradients' error against float64", **errors, **verdict}
     yield {"case": f"{case}: largest ratio of one gradient's error to eager's", **worst}
 
 
@@ -129,4 +161,17 @@ def training(bench: Bench) -> Iterator[Row]:
     for (norm, batch), dtype in itertools.product(MODELS, (torch.float16, torch.bfloat16)):
         case = f"{norm} batch norm {harness.dtype_name(dtype)} batch {batch}"
         if bench.wants(case):
-            yield from _measure_model(bench, case, norm, dtype, batch)
+            x = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+            step = functools.partial(_classifier_step, dtype)
+            yield from _measure_model(bench, case, _trainable_resnet50(norm), x, step)
+
+
+def training_networks(bench: Bench) -> Iterator[Row]:
+    """other networks in the same way, in bfloat16"""
+    for name, batch in NETWORKS:
+        if bench.wants(case := f"{name} batch {batch}"):
+            model, x = zoo.build(name, batch)
+            model.cuda().train().requires_grad_()
+            for path, parameter in model.named_parameters():
+                parameter.requires_grad_(".dfl." not in path)  # YOLO's has no part in training.
+            yield from _measure_model(bench, case, model, x.cuda(), _regression_step)

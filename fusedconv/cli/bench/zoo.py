@@ -82,6 +82,7 @@ class Network(NamedTuple):
 NETWORKS = {
     "YOLOv8s": Network(_yolo, 640),
     "U-Net": Network(_unet, 512),
+    "ResNet-34": Network(lambda: _with_weak_branches(_torchvision("resnet34"), "bn2.weight"), 224),
     "DenseNet-121": Network(lambda: _torchvision("densenet121"), 224),
     "RetinaNet": Network(_RetinaNet, 800),
     "ESRGAN": Network(lambda: require("spandrel.architectures.ESRGAN").ESRGAN(), 256),

@@ -32,7 +32,7 @@ struct Conv {
   Masking masking;
   int next_filters;
   bool next_relu;
-  int knob;         // The wide kernel's filters a tile, or the cluster kernel's blocks a tile.
+  int tiling;       // The wide kernel's filters a tile, or the cluster kernel's blocks a tile.
   bool from_start;  // The wide kernel's order of pixels, so that it and its neighbours meet in L2.
 
   // For the stem alone.

@@ -156,15 +156,15 @@ __device__ __forceinline__ void await_stores() {
 }
 
 // One convolution as a matrix product, whose steps each take 64 channels at one tap.
-struct Term {
+struct ImplicitGemm {
   Tiles x, weight;
   Source source;
   int steps;
   bool is_pointwise;
   Divisor blocks_per_tap, taps_per_row, out_width, out_height;
 
-  Term(const Conv& conv, const Source& s, const void* input, const void* filters, int tile_pixels,
-       int tile_filters)
+  ImplicitGemm(const Conv& conv, const Source& s, const void* input, const void* filters,
+               int tile_pixels, int tile_filters)
       : source(s),
         steps(s.channels / kDepth * s.kernel[0] * s.kernel[1]),
         is_pointwise(s.kernel[0] * s.kernel[1] * s.stride[0] * s.stride[1] == 1 &&

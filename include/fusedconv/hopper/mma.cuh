@@ -89,7 +89,7 @@ __device__ __forceinline__ void pin(Fragment (&fragments)[N]) {
 
 // sums += a * transposed b, for 64 x 16 of a and N x 16 of b.
 template <class T, int N>
-__device__ __forceinline__ void multiply(float* sums, uint64_t a, uint64_t b) {
+__device__ __forceinline__ void wgmma(float* sums, uint64_t a, uint64_t b) {
   static_assert(N == 64 || N == 128 || N == 256);
   if constexpr (N == 64) {
     FC_PRODUCT(64, FC_LIST32 ", %32, %33, 1, 1, 1, 0, 0;", FC_SUMS32 : "l"(a), "l"(b))
@@ -101,7 +101,7 @@ __device__ __forceinline__ void multiply(float* sums, uint64_t a, uint64_t b) {
 }
 
 template <class T, int N>
-__device__ __forceinline__ void multiply(float* sums, const Fragment& a, uint64_t b) {
+__device__ __forceinline__ void wgmma(float* sums, const Fragment& a, uint64_t b) {
   static_assert(N == 64 || N == 128);
   if constexpr (N == 64) {
     FC_PRODUCT(64, FC_LIST32 ", {%32,%33,%34,%35}, %36, 1, 1, 1, 0;", FC_SUMS32 : FC_LEFT, "l"(b))

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from fusedconv.backends.cuda.choice import APART, FUSED, SPLIT, TORCH, Choice, Verdict
-from fusedconv.backends.cuda.disk_cache import DiskCache
+from fusedconv.backends.cuda.tuning.disk_cache import DiskCache
 
 SIZES_BEFORE_BORROWING = 4
 BORROWING_RATIO = 4  # Further from every tuned size, a choice says little; tune again.

@@ -3,19 +3,20 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedconv.activations import IDENTITY, RELU
-from fusedconv.backends.cuda import elementwise, native
+from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
+from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.problem import FORWARD, ConvProblem
 from fusedconv.graph.layout import dense_strides
-from fusedconv.graph.ops import STEM_POOL
+from fusedconv.graph.ops import STEM_POOL, Pair
 from fusedconv.graph.values import TensorSpec
 
 _BLOCK = 64  # Channels in a step of the sum, and the side of the cluster kernel's tile.
@@ -25,7 +26,17 @@ _JOINING_TILE = 128
 _CLUSTERS = (1, 2, 4, 8)
 _MOST_CLUSTER_BLOCKS = 2048  # Beyond a few waves, latency is no longer what matters.
 _GATE, _HALVES, _BYTES = range(3)  # hopper::Masking
-_NO_SOURCE = (0, *[(0, 0)] * 5)
+
+
+class _Source(NamedTuple):
+    """hopper::Source: the input and the window of one convolution, by default an absent one."""
+
+    channels: int = 0
+    size: tuple[int, ...] = (0, 0)
+    window: tuple[int, ...] = (0, 0)
+    stride: Pair = (0, 0)
+    padding: Pair = (0, 0)
+    dilation: Pair = (0, 0)
 
 
 @functools.cache
@@ -114,8 +125,8 @@ def choices(
             yield Choice(CLUSTER, engine=blocks)
 
 
-def _source(p: ConvProblem) -> tuple[Any, ...]:
-    return p.x.shape[1], p.x.shape[2:], p.weight.shape[2:], p.stride, p.padding, p.dilation
+def _source(p: ConvProblem) -> _Source:
+    return _Source(p.x.shape[1], p.x.shape[2:], p.weight.shape[2:], p.stride, p.padding, p.dilation)
 
 
 class HopperRunner:
@@ -139,16 +150,22 @@ class HopperRunner:
         kernels, is_pooled = native.kernels[device], bool(choice.joins & POOL)
         n, filters, *size = p.out_shape
         description = kernels.HopperConv(
-            *(DTYPE_CODES[p.dtype], n, filters, size),
-            *(_source(p), _source(shortcut) if shortcut else _NO_SOURCE, p.activation == RELU),
-            _masking(p),
-            *((follower.out_shape[1], follower.activation == RELU) if follower else (0, False)),
-            choice.engine,
+            dtype=DTYPE_CODES[p.dtype],
+            batch=n,
+            filters=filters,
+            size=size,
+            main=_source(p),
+            shortcut=_source(shortcut) if shortcut else _Source(),
+            relu=p.activation == RELU,
+            masking=_masking(p),
+            next_filters=follower.out_shape[1] if follower else 0,
+            next_relu=follower is not None and follower.activation == RELU,
+            tiling=choice.engine,
             # The pass before a layer ends at the last pixel. The one after a gradient starts there.
-            p.is_mirror,
-            DTYPE_CODES[p.x.dtype],
-            p.x.strides if choice.kind == STEM else (0,) * 4,
-            is_pooled,
+            from_start=p.is_mirror,
+            x_dtype=DTYPE_CODES[p.x.dtype],
+            x_strides=p.x.strides if choice.kind == STEM else (0,) * 4,
+            pooled=is_pooled,
         )
         launch = getattr(kernels, f"{choice.kind}_conv")
         self._launch = functools.partial(launch, device, description)

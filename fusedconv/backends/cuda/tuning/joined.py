@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.backends.cuda import hopper, images, runners
 from fusedconv.backends.cuda.choice import APART, FOLLOWER, POOL, SHORTCUT, STEM, TORCH, Choice
-from fusedconv.backends.cuda.search import ConvSearch, Settings
-from fusedconv.backends.cuda.trial import Trial, deviations_of
-from fusedconv.backends.problem import JointProblem
+from fusedconv.backends.cuda.kernels import hopper, images
+from fusedconv.backends.cuda.tuning import runners
+from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
+from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
+from fusedconv.backends.problem import JoinedProblem
 
 RunConv = Callable[..., Tensor]  # Takes a problem and its six operands.
 
 
 def kernel_operands(joins: int, x: Tensor, weight: Tensor, bias: Any, *others: Any) -> Any:
-    """Turns a joint problem's operands into those of the `HopperRunner` that joins these parts."""
+    """Turns a joined problem's operands into those of the `HopperRunner` that joins these parts."""
     residual, shortcut_weight, *follower = others
     if not joins & (SHORTCUT | FOLLOWER):
         return x, weight, bias, None, residual, None
@@ -29,10 +30,10 @@ def kernel_operands(joins: int, x: Tensor, weight: Tensor, bias: Any, *others: A
     return x, weight, bias, None, residual, None, *neighbours
 
 
-class JointRunner:
-    """Takes the joint problem's operands. What the choice does not join goes to `run_conv`."""
+class JoinedRunner:
+    """Takes the joined problem's operands. What the choice does not join goes to `run_conv`."""
 
-    def __init__(self, p: JointProblem, choice: Choice, run_conv: RunConv) -> None:
+    def __init__(self, p: JoinedProblem, choice: Choice, run_conv: RunConv) -> None:
         self._joins = joins = choice.joins
         self._window = None if joins & POOL else p.window
         self._shortcut, self._follower = (
@@ -53,11 +54,11 @@ class JointRunner:
         return y if self._window is None else images.max_pool(y, self._window)
 
 
-def _joined(p: JointProblem, joins: int) -> tuple[Any, Any]:
+def _joined(p: JoinedProblem, joins: int) -> tuple[Any, Any]:
     return p.shortcut if joins & SHORTCUT else None, p.follower if joins & FOLLOWER else None
 
 
-def own_choices(p: JointProblem) -> Iterator[Choice]:
+def own_choices(p: JoinedProblem) -> Iterator[Choice]:
     if p.window is not None:
         yield from (c._replace(joins=POOL) for c in hopper.choices(p.main) if c.kind == STEM)
         return
@@ -67,8 +68,8 @@ def own_choices(p: JointProblem) -> Iterator[Choice]:
             yield from (c._replace(joins=joins) for c in hopper.choices(p.main, *_joined(p, joins)))
 
 
-class JointSearch:
-    def __init__(self, problem: JointProblem, settings: Settings, run_conv: RunConv) -> None:
+class JoinedSearch:
+    def __init__(self, problem: JoinedProblem, settings: Settings, run_conv: RunConv) -> None:
         self._problem, self._run_conv = problem, run_conv
         self._own = list(own_choices(problem)) if settings.cudnn_enabled else []
         parts = [part and ConvSearch(part, settings) for part in problem.parts]
@@ -88,14 +89,14 @@ class JointSearch:
         yield Choice(APART)
         yield from self._own
 
-    def build(self, choice: Choice) -> JointRunner | None:
+    def build(self, choice: Choice) -> JoinedRunner | None:
         is_valid = choice == Choice(APART) or choice in self._own
-        return JointRunner(self._problem, choice, self._run_conv) if is_valid else None
+        return JoinedRunner(self._problem, choice, self._run_conv) if is_valid else None
 
     @functools.cached_property
     def trial(self) -> Trial:
         p = self._problem
-        trusted = JointRunner(
+        trusted = JoinedRunner(
             p, Choice(APART), lambda part, *given: runners.build_runner(part, Choice(TORCH))(*given)
         )
         main, shortcut, follower = (deviations_of(part) if part else [1.0] * 6 for part in p.parts)

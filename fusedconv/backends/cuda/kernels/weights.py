@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fusedconv.backends import nodes as plain
-from fusedconv.backends.cuda import elementwise, native
+from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import dense_strides

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,15 @@ from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.layout import restrided, same_order
 
-Extent = tuple[int, int, int]
 _ABSENT = (0, 0)
+
+
+class Extent(NamedTuple):
+    """A dense tensor, as the kernels that have a value for each channel see it."""
+
+    elements: int
+    channels: int
+    channel_stride: int
 
 
 def per_channel(values: Tensor, main: Tensor) -> Tensor:
@@ -53,7 +60,7 @@ def addresses(*tensors: Tensor | None) -> list[int]:
 
 def extent_from(shape: Sequence[int], strides: Sequence[int], dim: int | None) -> Extent:
     count, channels = math.prod(shape), 1 if dim is None else shape[dim]
-    return count, channels, count if channels == 1 else strides[dim or 0]
+    return Extent(count, channels, count if channels == 1 else strides[dim or 0])
 
 
 def extent_of(dense: Tensor, dim: int | None) -> Extent:
@@ -67,7 +74,7 @@ def _bias_grad(like: Tensor, extent: Extent, dtype: torch.dtype | None) -> tuple
     device = like.get_device()
     count = native.kernels[device].partial_sums_count(device, DTYPE_CODES[like.dtype], extent)
     partials = empty((count,), (1,), sum_dtype(like.dtype), device)
-    dbias = empty((extent[1],), (1,), dtype, device)
+    dbias = empty((extent.channels,), (1,), dtype, device)
     return dbias, (partials.data_ptr(), dbias.data_ptr(), DTYPE_CODES[dtype]), partials
 
 

@@ -4,6 +4,8 @@ import warnings
 
 import torch
 
+from fusedconv import torch_private
+
 REQUIRED_CUDNN = 90000
 
 
@@ -12,7 +14,7 @@ def cudnn_version() -> int | None:
     if torch.version.cuda is None:
         return None
     try:
-        return int(torch._C._cudnn.getVersionInt())  # type: ignore[attr-defined]
+        return torch_private.cudnn_version()
     except (AttributeError, RuntimeError):
         return None
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from fusedconv.activations import IDENTITY, RELU
 from fusedconv.backends.cuda import native
-from fusedconv.backends.cuda.runners import Runner
+from fusedconv.backends.cuda.tuning.runners import Runner
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
 from fusedconv.graph.values import TensorSpec
+from fusedconv.torch_private import spin_gpu
 
 _TIMED_MICROSECONDS = 400
 _MOST_REPEATS = 12
@@ -93,7 +94,7 @@ class Trial:
         repeats = min(math.ceil(_TIMED_MICROSECONDS / max(estimate, 1)), _MOST_REPEATS)
         # The GPU spins until all launches are queued, so that the host's pace is not timed.
         launches = (repeats + 1) * (2 if self._sequel else 1)
-        torch.cuda._sleep(launches * _SPIN_CYCLES_PER_LAUNCH)
+        spin_gpu(launches * _SPIN_CYCLES_PER_LAUNCH)
         return self._microseconds(runner, repeats)
 
     def _results(self, runner: Runner) -> Tensor:

@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from fusedconv.backends.cuda import batch_norm, gate, hopper, images, native, runners
+from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import FUSED, HALO, OWN, SPLIT, STEM, TORCH, Choice
-from fusedconv.backends.cuda.runners import Runner
-from fusedconv.backends.cuda.trial import Trial, deviations_of
+from fusedconv.backends.cuda.cudnn import gate
+from fusedconv.backends.cuda.cudnn.plans import describe_graph
+from fusedconv.backends.cuda.kernels import batch_norm, hopper, images
+from fusedconv.backends.cuda.tuning import runners
+from fusedconv.backends.cuda.tuning.runners import Runner
+from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
 from fusedconv.graph.layout import dense_strides, same_order
 from fusedconv.graph.values import TensorSpec
@@ -125,7 +129,7 @@ class ConvSearch:
     def _engines(self, kind: str, padded: bool) -> list[Choice]:
         """cuDNN's suggestions in its order, less those that the settings or accuracy rule out."""
         p, settings = self._problem, self._settings
-        graph = runners.describe_graph(p if kind == FUSED else p.without_epilogue(), padded)
+        graph = describe_graph(p if kind == FUSED else p.without_epilogue(), padded)
         # PyTorch avoids this engine too: it returns wrong results there.
         is_bare = p.direction == FORWARD and (kind == SPLIT or not p.has_epilogue)
         is_affected = is_bare and 90800 <= (gate.cudnn_version() or 0) < 91600

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, Activation
-from fusedconv.backends.cuda import elementwise, native
-from fusedconv.backends.cuda.elementwise import addresses
+from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.kernels import elementwise
+from fusedconv.backends.cuda.kernels.elementwise import addresses
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.ops import LiveNorm, NormInputs

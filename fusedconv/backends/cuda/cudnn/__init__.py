@@ -1,0 +1,1 @@
+"""cuDNN: whether its version will do, and its plans."""
