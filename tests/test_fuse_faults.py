@@ -75,6 +75,15 @@ def test_a_write_through_a_view_is_kept(device, write):
     warmed(having(forward), device)
 
 
+def test_a_write_to_a_part_of_the_output_is_kept(device):
+    def forward(self, x):
+        y = self.conv2(self.first(x))
+        y[:, :, 0] = 0.25
+        return y
+
+    warmed(having(forward), device)
+
+
 def test_a_feature_map_that_gets_out_has_its_layout_and_its_gradient(device):
     def forward(self, x):
         self.features = self.body(x)

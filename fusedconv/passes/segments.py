@@ -50,12 +50,13 @@ def active_values(graph: Graph) -> set[Value]:
 
 def expose_taps(graph: Graph) -> Graph:
     """A tap's readers may read it in another dtype or layout, which then stands for it."""
-    producers = graph.producers()
+    producers, pinned = graph.producers(), graph.pinned()
     for position in graph.tapped:
         while type((node := producers[graph.outputs[position]]).op) is Copy:
-            if node.inputs[0].base or node.inputs[0] not in producers:
+            (source,) = node.inputs
+            if source.base or source not in producers or pinned & {source, node.result}:
                 break
-            graph.outputs[position] = node.inputs[0]
+            graph.outputs[position] = source
     return graph
 
 
