@@ -367,7 +367,7 @@ def gradients_after(sequel, tensors, leaves, call_again):
         return slopes(loss_of(tensors[:1]), retain_graph=True) + slopes(loss_of(tensors))
     if sequel == "penalty":
         first = slopes(loss_of(tensors), create_graph=True)
-        return slopes(sum(each.square().log1p().sum() for each in first if each is not None))
+        return slopes(sum(each.square().sum() for each in first if each is not None))
     if sequel == "tap" and len(tensors) == 2:
         return slopes(loss_of(tensors[:1]), [*leaves, tensors[1]])
     return slopes(loss_of(tensors[-1:] if sequel == "one output" else tensors))

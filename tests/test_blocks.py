@@ -21,7 +21,7 @@ from tests.helpers import (
     noise,
     relative_error,
 )
-from tests.models import assert_same_outputs, with_random_norms
+from tests.models import assert_same_outputs, plans_of, with_random_norms
 from tests.test_fuse import assert_same_step, twins
 
 NORMS = {"live": nn.BatchNorm2d, "frozen": torchvision.ops.FrozenBatchNorm2d}
@@ -147,28 +147,46 @@ def test_gradients_of_a_stem_and_of_layers_outside_blocks(norm):
 
 @pytest.mark.gpu
 @needs_hopper
-def test_a_frozen_norms_block_takes_one_pass_of_its_own_backward():
+def test_a_frozen_norms_block_takes_no_pass_of_its_own_backward():
     block = torchvision.models.resnet.Bottleneck(256, 64, norm_layer=NORMS["frozen"])
+    model = nn.Sequential(block, nn.Conv2d(256, 64, 1, bias=False)).cuda().requires_grad_(False)
     x = noise(4, 256, 14, 14, device="cuda", dtype=HALF, layout=NHWC, grad=True)
     with forcing(lambda choice: choice.kind in OWN, or_else=lambda choice: choice.kind == FUSED):
         with torch.autocast("cuda", HALF):
-            y = fuse(block.cuda().requires_grad_(False))(x)
+            y = fuse(model)(x)
         names = kernels_run_by(lambda: torch.autograd.grad(y, x, y))
-    assert sum("_conv_kernel" in name for name in names) == 3
-    assert sum("EpilogueGrad" in name or "epilogue_kernel" in name for name in names) == 1
-    assert not any("add" in name.lower() or "threshold" in name for name in names)
+    passes = [name for name in names if "copy" not in name]
+    assert len(passes) == 4 and all("_conv_kernel" in name for name in passes)
 
 
 @pytest.mark.gpu
 @needs_hopper
 def test_a_live_block_takes_no_pass_for_statistics_or_for_its_shortcut():
-    block = fuse(stage(nn.BatchNorm2d, 64)[0].cuda())
+    block = fuse(stage(nn.BatchNorm2d, 64)[0].cuda().requires_grad_(False))
     x = noise(4, 64, 14, 14, device="cuda", dtype=HALF, layout=NHWC)
     with forcing(lambda choice: choice.kind == WIDE), torch.autocast("cuda", HALF):
         block(x)
         names = kernels_run_by(lambda: block(x))
     assert not any("Moments" in name for name in names)
     assert sum("epilogue_kernel" in name for name in names) == 3
+
+
+def test_a_frozen_norms_block_is_fused_to_its_end_and_returns_float32_under_autocast(device):
+    fused, plain = twins(stage(NORMS["frozen"]), device, torch.float32)
+    x = noise(3, 4, 9, 8, device=device)
+    with torch.autocast(device, BFLOAT):
+        ours, theirs = fused(x), plain(x)
+    assert ours.dtype == theirs.dtype == torch.float32
+    assert explain(fused).layers[-1].pattern == "conv + batch norm + add + relu"
+
+
+def test_a_relu_before_a_max_pool_saves_nothing_of_its_own(device):
+    layers = nn.Conv2d(8, 8, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 8, 1)
+    fused, plain = twins(nn.Sequential(*layers), device)
+    for _ in range(3):
+        assert_same_step(fused, plain, noise(2, 8, 13, 14, device=device))
+    (plan,) = plans_of(fused)
+    assert (2, 8, 11, 12) not in [value.spec.shape for value in plan.executable.graph.kept]
 
 
 def test_neighbours_that_could_be_joined_give_the_same_outputs(device):

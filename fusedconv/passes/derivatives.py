@@ -48,11 +48,18 @@ class Derivation:
     """Writes backward nodes. `gradients` has the sum so far for each value that is `active`."""
 
     def __init__(
-        self, active: Container[Value], gradients: dict[Value, Value], record: Record
+        self,
+        active: Container[Value],
+        read_once: Container[Value],
+        gradients: dict[Value, Value],
+        record: Record,
     ) -> None:
         self._active, self.gradients, self._record = active, gradients, record
+        self._read_once = read_once
         self.nodes: list[Node] = []
         self._layers: tuple[str, ...] = ()
+        # For a value that only a max pool reads, that node and its result's gradient.
+        self._pools: dict[Value, tuple[Node, Value]] = {}
 
     def emit(self, op: ops.Op, inputs: tuple[Any, ...], *results: Value | None) -> Any:
         self.nodes.append(Node(op, inputs, results, self._layers))
@@ -103,6 +110,12 @@ class Derivation:
         """The gradients of the sum, the bias and the residual. The activation is a ReLU or none."""
         bias, scale, mask = operands
         dy, gate = self._like_result(node, dy), node.result if activation == RELU else None
+        if gate and not (mask or scale) and (pool := self._pools.get(gate)):
+            # A maximum is positive where its source is, so the ReLU's result need not be saved.
+            pooled, gradient = pool
+            dpooled, dbias, _ = self._before_epilogue(pooled, gradient, RELU, operands)
+            (dsum,) = self._max_pool(pooled, pooled.op, dpooled, [True])  # type: ignore[arg-type]
+            return dsum, dbias, dsum  # type: ignore[return-value]
         dsum = dy.like() if gate or mask or scale else None
         dbias = _sums(dy.spec, bias.spec.shape) if bias in self._active else None
         dresidual = dy.like() if scale else None
@@ -157,6 +170,8 @@ class Derivation:
         )
         dtype = torch.uint8 if is_ours and height * width <= _MOST_TAPS else torch.int64
         inputs = self._like_result(node, dy), _saved(node, 1, y._replace(dtype=dtype))
+        if node.inputs[0] in self._read_once:
+            self._pools[node.inputs[0]] = node, dy
         return (self.emit(ops.MaxPoolGrad(op.window), inputs, Value(dense_spec(x))),)
 
     def _by_pytorch(self, node: Node, incoming: list[Any], needs: list[bool]) -> Gradients:

@@ -1,7 +1,8 @@
 """Keeps feature maps in the half dtype where autocast widens them only to narrow them again.
 
 Upsampling and layer norm, for instance, then read and write half, as in `model.half()`. Their
-arithmetic stays float32. What the model itself casts, and what only leads to an output, stays wide.
+arithmetic stays float32. What the model itself casts, and what only leads to an output, stays wide,
+apart from what will be fused with a norm.
 """
 
 import torch
@@ -34,8 +35,22 @@ def _may_narrow(node: Node) -> bool:
     return type(op) in (Copy, Norm, MaxPool)
 
 
+def _ends_of_blocks(graph: Graph) -> set[Value]:
+    """The add and the activation after a norm, which round once if they join its convolution."""
+    norms = {node.result for node in graph.nodes if type(node.op) is Norm}
+    adds, activations = set[Value](), set[Value]()
+    for node in graph.nodes:
+        if type(node.op) is Call and node.op.name == "add" and not norms.isdisjoint(node.inputs):
+            adds.add(node.result)
+        elif operators.activation_of(node.op) and (
+            node.inputs[0] in norms or node.inputs[0] in adds
+        ):
+            activations.add(node.result)
+    return adds | activations
+
+
 def _headed_for_half(graph: Graph) -> set[Value]:
-    found: set[Value] = set()
+    found = _ends_of_blocks(graph)
     for node in reversed(graph.nodes):
         if type(node.op) is Norm or (type(node.op) is Copy and node.result.spec.dtype in _HALVES):
             found.update(node.results, node.inputs[:1])

@@ -44,13 +44,14 @@ class TrainingGraphs:
         graph.inputs += [node.result for node in self.draws]
         graph.nodes = [node for node in graph.nodes if type(node.op) is not Draw]
         self.graph, self.active = graph, segments.active_values(graph)
+        self._read_once = {value for value, users in graph.users().items() if len(users) == 1}
         self.segments = segments.split(graph, self.active, overlaps=replays)
 
     def backward(self, index: int, given: tuple[int, ...], pending: dict[Value, Value]) -> Backward:
         """That of a segment, when the outputs at the positions `given` have a gradient."""
         segment, derivation = (
             self.segments[index],
-            Derivation(self.active, {**pending}, self._record),
+            Derivation(self.active, self._read_once, {**pending}, self._record),
         )
         inputs = []
         for value in (self.graph.outputs[position] for position in given):
