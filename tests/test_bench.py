@@ -10,7 +10,16 @@ import pytest
 import torch
 
 from fusedconv.cli import bench
-from fusedconv.cli.bench import charts, contest, harness, networks, processes, startup, zoo
+from fusedconv.cli.bench import (
+    charts,
+    contest,
+    harness,
+    networks,
+    processes,
+    startup,
+    training,
+    zoo,
+)
 from fusedconv.cli.bench.harness import FAILURE, OURS
 from fusedconv.cli.errors import CommandError
 from fusedconv.cli.main import main
@@ -111,7 +120,8 @@ def test_a_failed_network_fails_the_run_and_loses_no_figures(tmp_path, monkeypat
 
 
 def test_every_network_has_a_case():
-    assert {name for name, _ in networks.CASES} == zoo.NETWORKS.keys()
+    cases = *networks.CASES, *training.NETWORKS
+    assert {name for name, _ in cases} == zoo.NETWORKS.keys()
 
 
 def test_a_graphs_private_pool_is_counted_once(monkeypatch):
