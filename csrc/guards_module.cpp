@@ -1,10 +1,15 @@
-// fusedconv._guards: compares Python objects with a snapshot of them, in a few microseconds.
-// fusedconv/capture/snapshot.py makes the snapshot, and has the same comparison in Python.
+// fusedconv._guards: compares Python objects and tensors with a snapshot of them, in a few
+// microseconds. fusedconv/capture/snapshot.py makes the snapshot, and has the same comparison in
+// Python.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
+#include <cstring>
 #include <tuple>
 #include <vector>
+
+#include "fusedconv/tensor_watch.h"
 
 namespace py = pybind11;
 
@@ -109,20 +114,36 @@ class Comparison {
   std::vector<uint64_t> versions_;  // At which each table was last found unchanged.
 };
 
+template <class Class>
 void enable_collection(PyHeapTypeObject* heap_type) {
   heap_type->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
   heap_type->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     if (!py::detail::is_holder_constructed(self)) return 0;
-    return py::cast<const Comparison&>(py::handle(self)).traverse(visit, arg);
+    return py::cast<const Class&>(py::handle(self)).traverse(visit, arg);
   };
+}
+
+using fusedconv::TensorWatch;
+
+// `getters` has the fields of TensorGetters, in its order.
+TensorWatch watch_tensors(std::array<uintptr_t, 9> getters, Objects tensors) {
+  fusedconv::TensorGetters typed;
+  static_assert(sizeof(typed) == sizeof(getters));
+  std::memcpy(&typed, getters.data(), sizeof(typed));
+  return {typed, std::move(tensors)};
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_guards, m) {
-  py::class_<Comparison>(m, "Comparison", py::custom_type_setup(enable_collection))
+  py::class_<Comparison>(m, "Comparison", py::custom_type_setup(enable_collection<Comparison>))
       .def(py::init<py::object, py::object, std::vector<Slot>, std::vector<Slot>,
                     std::vector<Table>, std::vector<Collection>>())
       .def("holds", &Comparison::holds);
+  py::class_<TensorWatch>(m, "TensorWatch", py::custom_type_setup(enable_collection<TensorWatch>))
+      .def(py::init(&watch_tensors))
+      .def("are_alike", &TensorWatch::are_alike)
+      .def("are_in_place", &TensorWatch::are_in_place)
+      .def("writes", &TensorWatch::writes);
 }

@@ -1,6 +1,7 @@
 """The private parts of PyTorch that we depend on."""
 
 import contextlib
+import ctypes
 import functools
 import sys
 import threading
@@ -193,6 +194,18 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """
     guards = _C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def tensor_getters() -> list[int]:
+    """The fields of `TensorGetters` in include/fusedconv/tensor_watch.h."""
+    library, example = ctypes.CDLL(_C.__file__), torch.empty(0, device="cpu")
+    stable = "data_ptr", "dim", "sizes", "strides", "dtype", "device_index"
+    names = [f"aoti_torch_get_{name}" for name in stable]
+    names += "_ZNK2at10TensorBase8_versionEv", "_ZNK3c1010TensorImpl13requires_gradEv"
+    words = (ctypes.c_size_t * 4).from_address(id(example))
+    offset = list(words).index(example._cdata) * ctypes.sizeof(ctypes.c_size_t)
+    return [*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names), offset]
 
 
 def is_static_input(example: Any) -> bool:

@@ -292,15 +292,17 @@ def compare(what, dtype, ours, plain, exact=None):
         assert distance(a, c) <= bound, f"{where}: off by {distance(a, c):.3g}, over {bound:.3g}"
 
 
-def are_half_gradients_close(dtype, ours, plain, exact):
-    """A gradient jumps where rounding takes a value across a kink, so one call proves little."""
+def are_gradients_close(dtype, ours, plain, exact=None):
+    """As one vector, since some cancel to nothing, as that of a bias before a norm does."""
+    assert ours is not None, "the backward pass raised"
     traits = [[g is None or (g.shape, g.dtype) for g in each] for each in (ours, plain)]
     assert traits[0] == traits[1], f"gradients: {traits[0]} is not {traits[1]}"
     a, b, c = (
-        torch.cat([torch.zeros(1), *(g.cpu().flatten() for g in each if g is not None)])
-        for each in (ours, plain, exact)
+        torch.cat([torch.ones(1), *(g.cpu().flatten() for g in each if g is not None)])
+        for each in (ours, plain, exact or plain)
     )
-    return distance(a, c) <= 4 * distance(b, c) + 2 * torch.finfo(dtype).eps * float(c.norm())
+    precision = 2 * torch.finfo(dtype).eps if dtype else 1e-10
+    return distance(a, c) <= 4 * distance(b, c) + precision * float(c.norm())
 
 
 def state_of(model):
@@ -409,9 +411,11 @@ def step(models, gradients):
                 parameter.sub_(0.02 * gradient.tanh().to(parameter.dtype))
 
 
-def build(rng, seed, channels, impure, log):
+def build(rng, seed, channels, impure, log, device):
     classes, names = [], {"__name__": "random_module"}
     Writer(rng, classes, Map("x", channels, 0, "input"), impure).write()
+    if device == "cuda":  # There, PyTorch's has a float32 constant even in float64.
+        classes = [each.replace("Hardswish()", "Mish()") for each in classes]
     log.append(source := "\n\n".join([HEADER, *classes]))
     file = f"<random module {seed}>"
     linecache.cache[file] = len(source), None, source.splitlines(True), file
@@ -431,7 +435,7 @@ def exercise(seed, device, log, counts):
     rng = random.Random(seed)
     channels, impure = rng.choice([3, 4, 8, 16]), rng.random() < 0.2
     dtype = rng.choice([None] * 8 + [BFLOAT, HALF])
-    model = build(rng, seed, channels, impure, log).to(device, FLOAT if dtype else DOUBLE)
+    model = build(rng, seed, channels, impure, log, device).to(device, FLOAT if dtype else DOUBLE)
     options = rng.choice([{}] * 6 + [{"channels_last": False}, {"cuda_graphs": False}])
     if trains := seed % 2 == 1:
         options.pop("cuda_graphs", None)
@@ -483,8 +487,11 @@ def exercise(seed, device, log, counts):
                     result["gradient"] = None
             gradients = [result["gradient"] for result in results]
             step(models, gradients[-1])
-            if dtype and gradients[1] is not None:
-                is_close.append(are_half_gradients_close(dtype, *gradients))
+            if gradients[1] is not None:
+                is_close.append(are_gradients_close(dtype, *gradients))
+                # A gradient jumps where rounding takes a value across a kink, so in half precision
+                # one call proves little.
+                assert dtype or is_close[-1], "the gradients are off"
                 for result in results:
                     result["gradient"] = None
             compare("input, outputs and gradient", dtype, *results)

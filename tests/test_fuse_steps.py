@@ -195,6 +195,9 @@ def test_unrelated_outputs_may_have_backward_passes_of_their_own(device):
         torchvision.ops.StochasticDepth(0.5, "row"),
         having(lambda self, x: x + torch.randn_like(x) * torch.rand(8, 1, 1, device=x.device)),
         having(lambda self, x: torch.native_dropout(x, 0.25, True)[0]),
+        having(
+            lambda self, x: F.pad(torch.native_dropout(x[:, 1:], 0.25, True)[0], (0,) * 5 + (1,))
+        ),
     ],
 )
 @pytest.mark.parametrize("scenario", [siamese, penalty])

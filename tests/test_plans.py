@@ -11,8 +11,8 @@ import torchvision
 from torch import nn
 
 from fusedconv import explain, freeze
-from fusedconv.capture import snapshot
-from fusedconv.graph.ops import Joined
+from fusedconv.capture import snapshot, tensors
+from fusedconv.graph.ops import Copy, Joined
 from tests.helpers import HALF, noise
 from tests.models import Block, check, having, image, plans_of, with_random_norms
 from tests.test_freeze_weights import agree, warmed
@@ -135,3 +135,43 @@ def test_both_comparisons_see_the_same_changes(monkeypatch, comparison, change, 
     assert seen.comparison()()
     exec(change)
     assert seen.comparison()() == holds
+
+
+@pytest.mark.parametrize("watch", [tensors.watch, tensors.PythonWatch], ids=["built", "Python"])
+@pytest.mark.parametrize(
+    "change, alike, in_place, writes",
+    [
+        ("w.data.add_(1)", True, True, 0),
+        ("w[0].detach().add_(1)", True, True, 1),
+        ("w.data = w.data.clone()", True, False, 0),
+        ("w.data = w.data[:1]", False, True, 0),
+        ("w.data = w.data.mT", False, True, 0),
+        ("w.data = w.data[None]", False, True, 0),
+        ("w.data = w.data.view(torch.int32)", False, True, 0),
+        ("w.requires_grad_()", False, True, 0),
+        ("w.__class__ = type('Other', (nn.Parameter,), {})", False, True, 0),
+        ("torch.utils.swap_tensors(w, nn.Parameter(torch.ones_like(w), False))", True, False, 0),
+    ],
+)
+def test_both_watches_see_the_same_changes(device, watch, change, alike, in_place, writes):
+    w = nn.Parameter(torch.zeros(2, 1, 1, 1, 3, 3, device=device), requires_grad=False)
+    seen = watch([torch.tensor(1), w])
+    before = seen.writes()
+    exec(change)
+    assert (seen.are_alike(), seen.are_in_place()) == (alike, in_place)
+    assert seen.writes() - before == writes
+
+
+def test_a_forward_that_slices_its_layers_is_one_plan_after_the_compiler_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    layers = nn.Sequential(Block(), Block(), Block())
+    report = explain(check(having(lambda self, x: self.layers[1:](x), layers=layers), "cpu"))
+    assert len(report.plans) == 1 and not report.in_python
+
+
+def test_a_large_input_is_read_where_it_lies_by_a_few_layers():
+    x = noise(12, 64, 64, 64, layout=torch.channels_last)
+    model = nn.Sequential(*(torchvision.models.resnet.BasicBlock(64, 64) for _ in range(3)))
+    for given, copies in ((x, 0), (x[:1], 1)):
+        graph = graph_of(model, given)
+        assert sum(type(node.op) is Copy for node in graph.nodes) == copies

@@ -53,9 +53,11 @@ def _copy(operands: list[Any], places: list[Any]) -> Tensor:
 
 
 def _draw(op: Draw, operands: list[Any], places: list[Any]) -> Tensor:
-    if op.dtype is None:
+    if op.like is None:
         return getattr(places[0], op.method)(*op.args)
-    return torch.native_dropout(torch.empty_like(places[0], dtype=op.dtype), op.args[0], True)[1]
+    memory = places[0].new_empty(op.offset + op.like.span, dtype=op.like.dtype)
+    x = memory.as_strided(op.like.shape, op.like.strides, op.offset)
+    return torch.native_dropout(x, op.args[0], True)[1]
 
 
 def conv(op: Conv, dtype: torch.dtype, x: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:

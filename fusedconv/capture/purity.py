@@ -69,6 +69,7 @@ _TRUSTED_MODULES = (
     *("torch.nn.functional", "torch.functional", "torch._tensor", "torch.overrides", "torch._ops"),
     *("torch._jit_internal", "torch.autograd.grad_mode", "torch.amp.autocast_mode"),
     *("torch.cuda.amp.autocast_mode", "torch.utils._device", "torch._functorch.utils"),
+    "torch._dynamo.mutation_guard",  # Once the compiler has run, it notes each new module.
     *("abc", "typing", "fusedconv.activations", "fusedconv.torch_private"),
 )
 _TRUSTED_PACKAGES = ("fusedconv.ops.", "fusedconv.capture.")

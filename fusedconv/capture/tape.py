@@ -27,6 +27,7 @@ from fusedconv.graph.ops import Call, Copy, Draw, Operand
 from fusedconv.graph.values import Value, describe
 
 aten = torch.ops.aten
+_WIDEST_VECTOR = 16  # In elements, that PyTorch's dropout reads at once.
 # Takes a graph, its weights and its inputs, and returns its outputs.
 Compute = Callable[[Graph, list[Tensor], list[Tensor]], list[Tensor]]
 
@@ -183,7 +184,8 @@ class Tape:
         if operator is aten.native_dropout.default and args[2] and 0 < args[1] < 1:
             x, rate, _ = args
             mask = torch.zeros_like(x, dtype=torch.bool)
-            self._draw(Draw("dropout", (rate,), x.dtype), mask, layers)
+            misalignment = int(x.storage_offset()) % _WIDEST_VECTOR
+            self._draw(Draw("dropout", (rate,), describe(x), misalignment), mask, layers)
             masking, layer = aten.native_dropout_backward.default, layers[0] if layers else None
             return self.run(masking, (x, mask, 1 / (1 - rate)), {}, layer, False), mask
         return None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
+from fusedconv.graph.values import TensorSpec
 
 Pair = tuple[int, int]
 
@@ -70,11 +71,15 @@ class Copy(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """(): random numbers from this method of a tensor, or the mask of a dropout of `dtype`."""
+    """(): random numbers from this method of a tensor, or the mask of a dropout.
+
+    That mask depends on how the dropout's input lay in memory, as given by `like` and `offset`.
+    """
 
     method: str
     args: tuple[Any, ...]
-    dtype: torch.dtype | None = None
+    like: TensorSpec | None = None
+    offset: int = 0
 
     def __str__(self) -> str:
         return self.method.removesuffix("_")

@@ -9,16 +9,36 @@ from fusedconv.graph.layout import dense_like, same_order
 from fusedconv.graph.ops import Copy, Draw
 from fusedconv.graph.values import TensorSpec, Value
 
+# A copy of this size takes the GPU as long as a launch takes the host.
+_BYTES_PER_LAUNCH = 4 * 2**20
+
+
+def _worth_launching(graph: Graph) -> int:
+    """How many of the first nodes to launch one by one, rather than copy the inputs for them."""
+    sizes = {value: value.spec.count * value.spec.dtype.itemsize for value in graph.inputs}
+    last = {value.root: i for i, node in enumerate(graph.nodes) for value in node.inputs if value}
+    made = graph.producers()
+    gain = best_gain = best = 0
+    for position, node in enumerate(graph.nodes):
+        gain -= 0 if node.is_view else _BYTES_PER_LAUNCH
+        if any(value in made and not made[value].is_view for value in node.inputs):
+            # Otherwise it would move to the front, and need no copy.
+            gain += sum(size for value, size in sizes.items() if last.get(value) == position)
+        if gain > best_gain:
+            best, best_gain = position + 1, gain
+    return best
+
 
 def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
     inputs, front, rest = set(graph.inputs), [], []
     ready: set[Value | None] = {None, *inputs, *graph.weights, *(n.result for n in graph.folds)}
     copies: dict[Value, Value] = {}
-    for node in graph.nodes:
+    launched = _worth_launching(graph)
+    for position, node in enumerate(graph.nodes):
         given = [value for value in node.inputs if value and value.root in inputs]
         is_free = ready.issuperset(node.inputs) and not node.has_effect
         # A draw is not replayed, as PyTorch's generator must advance.
-        if type(node.op) is Draw or (is_free and (given or node.is_view)):
+        if position < launched or type(node.op) is Draw or (is_free and (given or node.is_view)):
             front.append(node)
             if node.is_view:
                 ready.update(node.results)

@@ -133,7 +133,8 @@ class _Fuser:
             words += more
         elif activation != IDENTITY:
             words.append(activation.kind.name)
-        inputs = x, weight, bias, scale, residual, mask
+        # The kernel that is chosen rounds a training layer's bias only if it has to.
+        inputs = x, weight, self._uncast(bias) if self._trains else bias, scale, residual, mask
         if self._takes(node, activation):
             self._emit(
                 chain, op._replace(activation=activation, absorbed=tuple(words)), inputs, folds

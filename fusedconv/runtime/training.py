@@ -16,6 +16,7 @@ from fusedconv import torch_private
 from fusedconv.backends import differentiable
 from fusedconv.backends.cuda import nodes as cuda_nodes
 from fusedconv.capture.derivative import record_derivative
+from fusedconv.capture.tensors import watch
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.ops import Call
 from fusedconv.graph.values import Value, describe
@@ -63,17 +64,16 @@ class Stage:
 
     def run_in(self, frame: Frame, inputs: list[Tensor]) -> list[Tensor]:
         graph, workspace = self.graph, frame.workspace
-        addresses = list(map(Tensor.data_ptr, self._weights.values()))
         with workspace.lock:
             arena = workspace.arena(graph.arena_bytes)
             bindings = workspace.bindings.setdefault(frame, weakref.WeakKeyDictionary())
-            binding, bound_to = bindings.get(self, (None, None))
-            if addresses != bound_to:
+            binding, weights = bindings.get(self, (None, None))
+            if binding is None or not weights.are_in_place():
                 places = places_in(arena, graph.offsets) | places_in(
                     frame.memory, graph.frame_offsets
                 )
                 binding = self.placed.bind(self._checked_weights() | places)
-                bindings[self] = binding, addresses
+                bindings[self] = binding, watch(list(self._weights.values()))
             return self.placed.replay(binding, inputs, workspace)
 
 

@@ -10,10 +10,10 @@ from fusedconv.backends import nodes
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.kernels.folder import NativeFolder
 from fusedconv.backends.folder import Folder, FoldJob
+from fusedconv.capture.tensors import watch
 from fusedconv.graph.graph import Graph
 from fusedconv.graph.ops import Fold
 from fusedconv.graph.values import Value
-from fusedconv.torch_private import version_of
 
 Weights = Mapping[Value, Tensor]  # The model's tensor for each of a graph's weights.
 
@@ -57,9 +57,12 @@ class FoldedWeights:
 
     def __init__(self, graph: Graph, weights: Weights) -> None:
         roots = list({value.root: None for node in graph.folds for value in node.inputs if value})
-        self._sources = [weights[root] for root in roots]
-        self._has_versions = not any(tensor.is_inference() for tensor in self._sources)
-        self._versions: list[int] | None = None
+        sources = [weights[root] for root in roots]
+        self._sources, self._has_versions = (
+            watch(sources),
+            not any(map(Tensor.is_inference, sources)),
+        )
+        self._versions: int | None = None
         watched = [weights[root].detach().as_strided((root.spec.span,), (1,)) for root in roots]
         with torch.inference_mode(False):
             self.results = [node.result.spec.empty() for node in graph.folds]
@@ -71,7 +74,7 @@ class FoldedWeights:
 
     def update(self, is_captured: bool) -> None:
         """Work that `is_captured` is done only when the caller replays it."""
-        versions = list(map(version_of, self._sources)) if self._has_versions else None
+        versions = self._sources.writes() if self._has_versions else None
         self.folder.update(force=versions is None or versions != self._versions)
         if not is_captured:
             self._versions = versions

@@ -102,7 +102,7 @@ def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool,
     report: Any = explain(warm[OURS].model)
     plans, reasons = len(report.plans), {k: str(v) for k, v in report.in_python.items()}
     torch.cuda.empty_cache()  # A graph cannot use what the reference left in the allocator.
-    python = harness.wall_times(calls, 5, wait=True)
+    python = harness.loop_times(calls)
     replay = harness.replay_times(calls)
     return {
         **({"lead": replay["compile"] / python[OURS]} if with_compile else {}),

@@ -26,6 +26,8 @@ _WARM_UP_CALLS = 4  # A model has recorded its plan and captured its graph by th
 _ROUNDS = 9
 _MICROSECONDS_PER_GRAPH = 2000
 _MOST_CALLS_PER_GRAPH = 20
+_MICROSECONDS_PER_LOOP = 20_000
+_FEWEST_CALLS_PER_LOOP = 5
 
 
 def _event_microseconds(call: Call) -> float:
@@ -80,6 +82,13 @@ def wall_times(calls: Mapping[str, Call], repeats: int, wait: bool) -> dict[str,
     return _in_turns(
         {name: lambda c=call: _wall_microseconds(c, repeats, wait) for name, call in calls.items()}  # type: ignore[misc]
     )
+
+
+def loop_times(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Microseconds a call in a Python loop that is long enough for its start not to count."""
+    fastest = min(_wall_microseconds(call, _FEWEST_CALLS_PER_LOOP, True) for call in calls.values())
+    repeats = max(int(_MICROSECONDS_PER_LOOP / fastest), _FEWEST_CALLS_PER_LOOP)
+    return wall_times(calls, repeats, wait=True)
 
 
 def with_lead(times: dict[str, float]) -> Row:

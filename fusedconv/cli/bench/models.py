@@ -73,7 +73,7 @@ def _measure(bench: Bench, case: str, name: str, x: Tensor) -> Iterator[Row]:
     memory["eager under autocast"] = _bytes_under_autocast(model, x) / MIB
 
     floor = bench.floor(0, flops * batch)
-    replay, python = harness.replay_times(calls), harness.wall_times(calls, 5, wait=True)
+    replay, python = harness.replay_times(calls), harness.loop_times(calls)
     yield {"case": f"{case}: graph replay, us", "floor": floor, **harness.with_lead(replay)}
     ratio = replay["ATen by hand"] / python[OURS]
     yield {"case": f"{case}: from Python, us", **python, "ATen's replay / ours": ratio}
