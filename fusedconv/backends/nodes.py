@@ -39,6 +39,7 @@ class Kernel(NamedTuple):
     name: str = "plain PyTorch"
     microseconds: float | None = None
     needs_places: bool = False
+    scratch_bytes: int = 0  # What it allocates while it runs, as far as that is known.
 
 
 def _call(op: Call, operands: list[Any], places: list[Any]) -> Any:

@@ -79,6 +79,8 @@ class Program:
             parts[0 if is_fixed_view[i] else 1 + (i >= start) + (i >= end)].append(step)
         self._views, self._first, self._middle, self._last = parts
         self.why_uncaptured = self._why_uncaptured(captures)
+        scratch = (kernel.scratch_bytes for kernel in kernels[graph.replayed])
+        self.pool_bytes = graph.loose_bytes + max(scratch, default=0)
 
     def _why_uncaptured(self, captures: bool) -> str | None:
         graph, (kind, index) = self.graph, (self._device.type, self._device.index)
@@ -132,7 +134,7 @@ class Program:
 
         def launch() -> None:
             # Many sizes can be cut from this one block, which the pool keeps.
-            new_arena(self.graph.loose_bytes, self._device)
+            new_arena(self.pool_bytes, self._device)
             steps.run(self._middle, slots)
 
         try:

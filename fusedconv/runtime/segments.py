@@ -72,7 +72,7 @@ def _run_stage(ctx: Any, carry: _Carry | None, given: dict[int, Tensor]) -> tupl
         ]
     inputs += [saved[value] for value in graph.inputs[len(given) :]]
     is_usual = stage is plan.usual[ctx.position] and not (carry and carry.gradients is not None)
-    is_captured = graph.device.type == "cuda" and torch_private.is_capturing()
+    is_captured = plan.device.type == "cuda" and torch_private.is_capturing()
     if lease and is_usual and not (torch_private.is_retaining_graph() or is_captured):
         return _Carry(stage, None), stage.run_in(lease.frame, [x.detach() for x in inputs])
 
@@ -115,9 +115,8 @@ class _Segment(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.plan, ctx.position, ctx.lease = plan, position, lease
         ctx.earlier = None if token is None else token.grad_fn
-        graph, segment = plan.usual[position].graph, plan.graphs.segments[position]
-        weights = filter(plan.graphs.graph.differentiated.__contains__, graph.weights)
-        ctx.saved_values = [v for v in (*graph.inputs, *weights, *graph.received) if v in tensors]
+        segment = plan.graphs.segments[position]
+        ctx.saved_values = list(filter(tensors.__contains__, plan.saved_values[position]))
         # Only a recomputation reads these, so the caller may otherwise modify them.
         operands = [taps[v] if v in taps else tensors[v] for v in segment.operands]
         saved = [tensors[value] for value in ctx.saved_values]
@@ -126,7 +125,7 @@ class _Segment(torch.autograd.Function):
         else:
             ctx.operands = [(t, None if t.is_inference() else version_of(t)) for t in operands]
         ctx.save_for_backward(*saved)
-        return torch.empty(0, device=plan.graph.device), *outputs
+        return torch.empty(0, device=plan.device), *outputs
 
     @staticmethod
     def backward(ctx: Any, token: Tensor | None, *gradients: Tensor | None) -> Any:  # type: ignore[override]
@@ -145,7 +144,7 @@ class _Segment(torch.autograd.Function):
                 found = dict(zip(carry.stage.returned, results, strict=True))
         if not torch_private.is_retaining_graph():
             ctx.lease = ctx.operands = None
-        token = None if ctx.earlier is None else torch.empty(0, device=ctx.plan.graph.device)
+        token = None if ctx.earlier is None else torch.empty(0, device=ctx.plan.device)
         if token is not None:
             token.carry = carry  # type: ignore[attr-defined]
         return None, token, *map(found.get, segment.sources)

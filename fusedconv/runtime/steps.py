@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fusedconv.backends.cuda import native
 from fusedconv.backends.nodes import Kernel
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import same_order
@@ -48,6 +49,13 @@ def steps_of(
     return [step(position, node) for position, node in enumerate(graph.nodes)]
 
 
+def _empty(spec: TensorSpec) -> Tensor:
+    shape, strides, dtype, device = spec
+    return (
+        spec.empty() if device.index is None else native.empty(shape, strides, dtype, device.index)
+    )
+
+
 def _as_planned(result: Tensor, spec: TensorSpec) -> Tensor:
     if result.dtype != spec.dtype or not same_order(spec.shape, result.stride(), spec.strides):
         return spec.empty().copy_(result)
@@ -59,7 +67,7 @@ def run(steps: Sequence[Step], slots: Slots) -> None:
         places: Any = [slots[slot] for slot in results]
         if kernel.needs_places:
             places = [
-                s.empty() if p is None and s else p for p, s in zip(places, specs, strict=True)
+                _empty(s) if p is None and s else p for p, s in zip(places, specs, strict=True)
             ]
         made = kernel.run([slots[slot] for slot in operands], places)
         made = made if isinstance(made, tuple | list) else (made,)

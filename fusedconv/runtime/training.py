@@ -92,7 +92,7 @@ class Training:
         range_check: RangeCheck,
         frames: Frames,
     ) -> None:
-        self._options, self._frames, self._device = options, frames, graph.device
+        self._options, self._frames, self.device = options, frames, graph.device
         self.weights = dict(zip(graph.weights, weights, strict=True))
         self.why_loose = self._why_loose(graph)
         may_fold = functools.partial(range_check.may_fold, self.weights)
@@ -104,6 +104,7 @@ class Training:
         for index, segment in reversed(list(enumerate(graphs.segments))):
             later = self.usual[0] if self.usual else None
             self.usual.insert(0, self.backward(index, tuple(segment.outputs), later))
+        self.saved_values = [self._read_by(stage.graph) for stage in self.usual]
         backwards = [stage.graph for stage in reversed(self.usual)]
         self.graph = graphs.forward(backwards, functools.partial(cuda_nodes.moments_of, False))
         self._forward = Stage(self.graph, self.weights, options.captures)
@@ -111,12 +112,16 @@ class Training:
             (cuda_nodes.kernel_for(node, False), node.result.spec) for node in graphs.draws
         ]
         kept = (value for each in (self.graph, *backwards) for value in each.kept)
-        if any(value.spec.device != self._device for value in kept):
+        if any(value.spec.device != self.device for value in kept):
             self.why_loose = "it uses more than one device"
         self.frame_bytes = 0 if self.why_loose else place([self.graph, *backwards])
         self.frame_offsets = {
             v: at for g in (self.graph, *backwards) for v, at in g.frame_offsets.items()
         }
+        # Their CUDA graphs share a pool, which would otherwise keep a block of each size.
+        largest = max(program.pool_bytes for program in self.programs)
+        for program in self.programs:
+            program.pool_bytes = largest
 
     def _why_loose(self, graph: Graph) -> str | None:
         if torch_private.saved_tensor_hooks():
@@ -130,6 +135,13 @@ class Training:
             if count < _FEWEST_CONVOLUTIONS_TO_REPLAY
             else None
         )
+
+    def _read_by(self, backward: Graph) -> list[Value]:
+        """What autograd must keep unchanged for it. Of these, a frame holds the received values."""
+        forward = self.graphs.graph
+        inputs = (value for value in backward.inputs if value in forward.inputs)
+        weights = (value for value in backward.weights if value in forward.differentiated)
+        return [*inputs, *weights, *backward.received]
 
     @property
     def programs(self) -> list[Program]:
@@ -147,7 +159,7 @@ class Training:
         return self._backwards[key]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        is_captured = self._device.type == "cuda" and torch_private.is_capturing()
+        is_captured = self.device.type == "cuda" and torch_private.is_capturing()
         lease, graph = None, self.graph
         with torch_private.without_autocast(), torch.no_grad():
             drawn = [kernel.run([], [spec.empty()]) for kernel, spec in self._draws]
@@ -155,8 +167,8 @@ class Training:
             if self.why_loose or is_captured:
                 results = self._forward.run_loose(operands)
             else:
-                workspace = self._options.workspaces.current(self._device)
-                lease = self._frames.lease(self.frame_bytes, self._device, workspace)
+                workspace = self._options.workspaces.current(self.device)
+                lease = self._frames.lease(self.frame_bytes, self.device, workspace)
                 results = self._forward.run_in(lease.frame, operands)
         tensors = dict(zip(graph.inputs, inputs + drawn, strict=True)) | self.weights
         tensors |= zip(graph.kept, results[len(graph.outputs) :], strict=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedconv.backends import gradient_nodes as plain
 from fusedconv.backends.cuda import conv, native
-from fusedconv.backends.cuda.choice import FOLLOWER, POOL, SHORTCUT
+from fusedconv.backends.cuda.choice import FOLLOWER, POOL, SHORTCUT, TORCH
 from fusedconv.backends.cuda.kernels import batch_norm, elementwise, hopper, images, weights
 from fusedconv.backends.cuda.tuning import joined
 from fusedconv.backends.nodes import Kernel
@@ -75,7 +75,9 @@ def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> K
     if not _has_cudnn(problem.x.device):
         return None
     runner, choice, _, microseconds = conv.select(problem, problem.x.device, tune)
-    return Kernel(functools.partial(run, runner), str(choice), microseconds, True)
+    copied = problem.result.count * problem.dtype.itemsize if choice.kind == TORCH else 0
+    scratch = runner.workspace_bytes + copied  # type: ignore[attr-defined]
+    return Kernel(functools.partial(run, runner), str(choice), microseconds, True, scratch)
 
 
 def _conv(node: Node, op: ops.Conv, tune: bool) -> Kernel | None:

@@ -73,10 +73,14 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
     )
 
 
-def mirrored(
-    forward: Runner, dy: Tensor, weight: Tensor, *epilogue: Any, into: Any = None
-) -> Tensor:
-    return forward(dy, weights.mirrored(weight, dy.dtype), *epilogue, into=into)
+class MirroredRunner:
+    """A data gradient, by a runner of its `mirror_of`."""
+
+    def __init__(self, forward: Any) -> None:
+        self._forward, self.workspace_bytes = forward, forward.workspace_bytes
+
+    def __call__(self, dy: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
+        return self._forward(dy, weights.mirrored(weight, dy.dtype), *epilogue, into=into)
 
 
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:

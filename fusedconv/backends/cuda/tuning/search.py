@@ -187,7 +187,7 @@ class ConvSearch:
     def build(self, choice: Choice) -> Runner | None:
         if choice.mirrored:
             forward = self._mirror.build(choice._replace(mirrored=False)) if self._mirror else None
-            return functools.partial(runners.mirrored, forward) if forward else None
+            return runners.MirroredRunner(forward) if forward else None
         if choice.kind != TORCH and not self.suits_cudnn:
             return None
         if choice.kind in OWN and choice not in self._own:
