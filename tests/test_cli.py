@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +32,34 @@ def test_info(capsys):
     printed = capsys.readouterr().out
     assert torch.__version__ in printed and "fusedconv-tests-" in printed
     assert ("cuDNN graphs" if torch.cuda.is_available() else "plain PyTorch, because") in printed
+
+
+@pytest.mark.parametrize(
+    "value, strict", [("false", "no"), ("Off", "no"), ("", "no"), ("true", "yes")]
+)
+def test_info_says_whether_it_is_strict_and_that_the_cache_cannot_be_written(
+    capsys, monkeypatch, value, strict
+):
+    monkeypatch.setenv("FUSEDCONV_STRICT", value)
+    monkeypatch.setenv("FUSEDCONV_CACHE_DIR", f"{__file__}/cache")
+    assert main(["info"]) == 0
+    *_, mode, cache = capsys.readouterr().out.splitlines()
+    assert mode.split() == ["strict", strict] and "cannot be written" in cache
+
+
+def test_truncated_weights_are_told_from_those_of_another_model(model, tmp_path, capsys):
+    (cut := tmp_path / "cut.safetensors").write_bytes(Path(model[-1]).read_bytes()[:100_000])
+    assert main(["demo", *model[:-1], str(cut)]) == 1
+    assert "cut.safetensors is damaged" in capsys.readouterr().err
+    assert main(["demo", "--model", "resnet10t", *model[2:]]) == 1
+    assert "--model must name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype, cause", [(np.float32, "floats"), (np.int32, "32-bit integers")])
+def test_a_tiff_without_a_known_white_is_refused(tmp_path, dtype, cause):
+    Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / "depth.tiff")
+    with pytest.raises(CommandError, match=cause):
+        read_photo(tmp_path / "depth.tiff")
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -71,10 +100,7 @@ def test_photos_are_read_as_a_viewer_shows_them(tmp_path):
         (["demo", "missing.jpg"], "cannot read missing.jpg"),
         (["demo", __file__], "as an image"),
         (["demo", "--weights", "missing.pth"], "no weights file"),
-        (
-            ["demo", "--model", "resnet18", "--weights", __file__],
-            "cannot load the timm model resnet18",
-        ),
+        (["demo", "--model", "resnet18", "--weights", __file__], "holds no weights"),
         (["demo", "--model", "resnet19"], "cannot load the timm model resnet19"),
         (["bench", "everything"], "unknown suite 'everything'; choose from layers"),
         (["bench", "--json", "missing/figures.json"], "no folder"),

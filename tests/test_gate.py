@@ -158,3 +158,20 @@ def test_without_native_code_cuda_tensors_get_right_values_and_one_warning(monke
         assert_close(fusedconv.bias_act(x, bias), oracle.bias_act(x, bias))
         assert_close(fusedconv.upfirdn2d(x, bias[:3]), oracle.upfirdn2d(x, bias[:3]))
     assert sum("was not built" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize(
+    "engine, is_forward, capability, version, crashes",
+    [
+        (58, True, 12, 92300, True),
+        (63, False, 12, 92500, True),
+        (58, False, 12, 92300, False),
+        (58, True, 12, 92200, False),
+        (58, True, 9, 92300, False),
+        (5, True, 12, 92301, True),
+        (5, True, 12, 92300, False),
+        (5, True, 12, 92400, False),
+    ],
+)
+def test_engines_that_crash_are_known(engine, is_forward, capability, version, crashes):
+    assert gate.crashes(engine, is_forward, capability, version) == crashes

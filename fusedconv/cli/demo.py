@@ -37,12 +37,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--explain", action="store_true", help="list every layer and its kernel")
 
 
+def _briefly(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def _load_model(name: str, weights: Path | None) -> nn.Module:
     timm = require("timm")
     name = name.removeprefix("timm/")
     source = f"hf-hub:{name}" if "/" in name and ":" not in name else name
     if weights is not None and not weights.is_file():
         raise CommandError(f"there is no weights file {weights}")
+    if weights is not None:
+        try:
+            require("timm.models").load_state_dict(str(weights))
+        except Exception as error:  # Each file format has its own.
+            raise CommandError(
+                f"{weights} is damaged or holds no weights: {_briefly(error)}"
+            ) from None
     print(f"Loading {name} from {weights or 'the Hugging Face hub'}", file=sys.stderr)
     try:
         return timm.create_model(source, pretrained=weights is None, checkpoint_path=weights).eval()
@@ -50,8 +61,9 @@ def _load_model(name: str, weights: Path | None) -> nn.Module:
         hint = (
             "--model must name what they belong to" if weights else "offline, pass --weights FILE"
         )
-        detail = " ".join(str(error).split())[:300]
-        raise CommandError(f"cannot load the timm model {name} ({hint}): {detail}") from None
+        raise CommandError(
+            f"cannot load the timm model {name} ({hint}): {_briefly(error)}"
+        ) from None
 
 
 def _labeller(model: nn.Module) -> Callable[[int], str]:

@@ -9,7 +9,7 @@ import torch
 
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.cudnn import gate
-from fusedconv.backends.cuda.tuning.disk_cache import default_folder
+from fusedconv.backends.cuda.tuning.disk_cache import default_folder, why_unwritable
 from fusedconv.version import __version__
 
 
@@ -47,7 +47,9 @@ def describe() -> dict[str, str]:
             native.load_kernels, device, "CUDA kernels, built for {.architectures}"
         )
     facts["strict"] = "yes" if native.is_strict() else "no"
-    facts["tuning cache"] = str(default_folder() or "off")
+    facts["tuning cache"] = str((folder := default_folder()) or "off")
+    if folder and (reason := why_unwritable(folder)):
+        facts["tuning cache"] += f" cannot be written ({reason}), so each process tunes again"
     return facts
 
 

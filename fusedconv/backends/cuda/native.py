@@ -93,7 +93,13 @@ def load_cudnn(device: int) -> Any:
 
 
 def is_strict() -> bool:
-    return os.environ.get("FUSEDCONV_STRICT", "0") not in ("", "0")
+    return os.environ.get("FUSEDCONV_STRICT", "").strip().lower() not in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    )
 
 
 _warned: set[str] = set()

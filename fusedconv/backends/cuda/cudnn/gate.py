@@ -49,3 +49,10 @@ def check_cudnn_version_and_warn(name: str, required: int) -> bool:
 def check_on_import() -> None:
     if torch.version.cuda is not None:
         check_cudnn_version_and_warn("fusedconv's fused convolution", REQUIRED_CUDNN)
+
+
+def crashes(engine: int, is_forward: bool, capability: int, version: int) -> bool:
+    """The engines that PyTorch bans for illegal memory accesses. `capability` is the major one."""
+    if is_forward and engine == 5:
+        return 92301 <= version < 92400
+    return capability == 12 and version >= 92300 and engine == (58 if is_forward else 63)

@@ -126,6 +126,11 @@ class ConvSearch:
         whole = itertools.takewhile(lambda c: c.kind != SPLIT and not c.compiled, choices)
         return (choice._replace(mirrored=True) for choice in whole if choice.kind != TORCH)
 
+    def _crashes(self, engine: int) -> bool:
+        p = self._problem
+        major, _ = torch.cuda.get_device_capability(p.x.device)
+        return gate.crashes(engine, p.direction == FORWARD, major, gate.cudnn_version() or 0)
+
     def _engines(self, kind: str, padded: bool) -> list[Choice]:
         """cuDNN's suggestions in its order, less those that the settings or accuracy rule out."""
         p, settings = self._problem, self._settings
@@ -144,6 +149,7 @@ class ConvSearch:
             and not (config.nondeterministic and settings.deterministic)
             and not (config.tensor_core and p.dtype == torch.float32 and not settings.tf32)
             and config.engine != faulty
+            and not self._crashes(config.engine)
         )
         return list(dict.fromkeys(choices))
 
@@ -189,6 +195,8 @@ class ConvSearch:
             forward = self._mirror.build(choice._replace(mirrored=False)) if self._mirror else None
             return runners.MirroredRunner(forward) if forward else None
         if choice.kind != TORCH and not self.suits_cudnn:
+            return None
+        if choice.kind in (FUSED, SPLIT) and self._crashes(choice.engine):  # From an older cache.
             return None
         if choice.kind in OWN and choice not in self._own:
             return None
