@@ -93,10 +93,27 @@ class BiasAct(torch.nn.Module):
         return f"{self.num_channels}, act={self.act!r}"
 
 
-class UpFirDn2d(torch.nn.Module):
-    """`upfirdn2d` with a fixed filter: the buffer `kernel`, made by `setup_filter(kernel)`."""
+class _WithFilter(torch.nn.Module):
+    """Has the buffer `kernel`, and remembers its values for after `to_empty`."""
 
     kernel: Tensor
+    _taps: Any = None  # As for a module that an earlier release pickled.
+
+    def _set_filter(self, kernel: Any, normalize: bool, device: torch.device | str | None) -> None:
+        is_meta = isinstance(kernel, Tensor) and kernel.is_meta
+        taps = setup_filter(kernel, "meta" if is_meta else "cpu", normalize).detach()
+        self._taps = None if is_meta else taps.tolist()
+        self.register_buffer(
+            "kernel", taps.to(torch.get_default_device() if device is None else device)
+        )
+
+    def reset_parameters(self) -> None:
+        if self._taps is not None:
+            self.kernel.copy_(self.kernel.new_tensor(self._taps))
+
+
+class UpFirDn2d(_WithFilter):
+    """`upfirdn2d` with a fixed filter: the buffer `kernel`, made by `setup_filter(kernel)`."""
 
     def __init__(
         self,
@@ -108,6 +125,7 @@ class UpFirDn2d(torch.nn.Module):
         gain: float = 1,
         *,
         normalize: bool = True,
+        device: torch.device | str | None = None,
     ) -> None:
         as_pair("up", up, 1)
         as_pair("down", down, 1)
@@ -115,8 +133,7 @@ class UpFirDn2d(torch.nn.Module):
         super().__init__()
         self.up, self.down, self.padding = up, down, padding
         self.flip_filter, self.gain, self.normalize = flip_filter, gain, normalize
-        taps = setup_filter(kernel, torch.get_default_device(), normalize)
-        self.register_buffer("kernel", taps.detach())
+        self._set_filter(kernel, normalize, device)
 
     def forward(self, x: Tensor) -> Tensor:
         return upfirdn2d(

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from fusedconv.activations import parse_activation
 from fusedconv.compat.stylegan.bias_act import activation_funcs
+from fusedconv.nn import _WithFilter
 from fusedconv.ops.bias_act import bias_act as _bias_act
 from fusedconv.ops.checks import check_impl
-from fusedconv.ops.filters import downsample2d, setup_filter, upsample2d
+from fusedconv.ops.filters import downsample2d, upsample2d
 from fusedconv.ops.upfirdn2d import upfirdn2d
 from fusedconv.ops.upfirdn2d_checks import filter_size, parse_padding
 
@@ -47,20 +48,22 @@ class FusedNonlinearity(nn.Module):
         self.alpha, self.impl, self.gain = alpha, impl, gain
         self.bias = None if num_channels is None else nn.Parameter(torch.zeros(num_channels))
 
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
     def forward(self, x: Tensor) -> Tensor:
         bias = self.bias if self.bias is None or self.lr_mul == 1 else self.bias * self.lr_mul
         return _bias_act(x, bias, 1, self.nonlinearity, self.alpha, self.gain, None, self.impl)
 
 
-class _Filter(nn.Module):
-    kernel: Tensor
-
+class _Filter(_WithFilter):
     def __init__(self, kernel: Any, padding_mode: str) -> None:
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"padding_mode must be one of {_PADDING_MODES}, got {padding_mode!r}")
         super().__init__()
         self.padding_mode = padding_mode
-        self.register_buffer("kernel", setup_filter(kernel))
+        self._set_filter(kernel, normalize=True, device=None)
 
     def _extend(self, x: Tensor, margins: Sequence[int]) -> tuple[Tensor, list[int]]:
         """`x` with margins in the padding mode, and those margins. Zeros need none."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d, conv_transpose2d
 
 from fusedconv.compat.stylegan.filtered_lrelu import filtered_lrelu as _filtered_lrelu
 from fusedconv.ops import filters
@@ -18,6 +19,8 @@ __all__ = [
     "FusedBiasLeakyReLU",
     "bias_act",
     "bias_leakyrelu_ref",
+    "conv2d",
+    "conv_transpose2d",
     "downsample2d",
     "filter2d",
     "filtered_lrelu",
@@ -53,6 +56,9 @@ class FusedBiasLeakyReLU(nn.Module):
         super().__init__()
         self.num_channels, self.negative_slope, self.scale = num_channels, negative_slope, scale
         self.bias = nn.Parameter(torch.zeros(num_channels))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return fused_bias_leakyrelu(input, self.bias, self.negative_slope, self.scale)

@@ -31,7 +31,11 @@ def setup_filter(
     if hasattr(f, "__array_interface__"):
         f = f.tolist()  # PyTorch refuses an array with negative strides, such as taps[::-1].
     try:
-        taps = torch.atleast_1d(torch.as_tensor(1 if f is None else f, dtype=torch.float32))
+        # Not on the default device, which may be one that keeps no values.
+        place = f.device if isinstance(f, Tensor) else "cpu"
+        taps = torch.atleast_1d(
+            torch.as_tensor(1 if f is None else f, dtype=torch.float32, device=place)
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"f must be numbers in one or two dimensions, got {f!r}") from error
     filter_size(taps)

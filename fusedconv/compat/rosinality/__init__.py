@@ -43,6 +43,10 @@ class FusedLeakyReLU(nn.Module):
         self.channel, self.negative_slope, self.scale = channel, negative_slope, scale
         self.bias = nn.Parameter(torch.zeros(channel)) if bias else None
 
+    def reset_parameters(self) -> None:
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
     def forward(self, input: Tensor) -> Tensor:
         return fused_leaky_relu(input, self.bias, self.negative_slope, self.scale)
 

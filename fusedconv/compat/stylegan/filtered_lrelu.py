@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fusedconv.compat.stylegan.bias_act import _init
 from fusedconv.ops.bias_act import bias_act
 from fusedconv.ops.checks import as_int
 from fusedconv.ops.upfirdn2d import upfirdn2d
 
-__all__ = ["filtered_lrelu"]
+__all__ = ["_init", "filtered_lrelu"]
 
 
 def filtered_lrelu(
