@@ -453,6 +453,10 @@ def exercise(seed, device, log, counts):
         contextlib.nullcontext(),
     ]
     shapes = [(rng.randint(1, 3), channels, rng.randint(5, 12), rng.randint(5, 12)) for _ in "ab"]
+    if (
+        trains and "InstanceNorm" in log[0]
+    ):  # For one image, the plain model's gradient can be wrong.
+        shapes = [(max(batch, 2), *rest) for batch, *rest in shapes]
     settings = {
         "shape": shapes,
         "layout": ["NCHW", "NCHW", "channels-last", *LAYOUTS],
@@ -482,21 +486,18 @@ def exercise(seed, device, log, counts):
                 counts.update(raised=1)
                 return
             history.append(results := [run(ours, contexts[0], *call), *expected])
-            if results[1]["gradient"] is None:
-                for result in results:
-                    result["gradient"] = None
             gradients = [result["gradient"] for result in results]
             step(models, gradients[-1])
-            if gradients[1] is not None:
+            if None not in gradients[1:]:
                 is_close.append(are_gradients_close(dtype, *gradients))
                 # A gradient jumps where rounding takes a value across a kink, so in half precision
                 # one call proves little.
                 assert dtype or is_close[-1], "the gradients are off"
-                for result in results:
-                    result["gradient"] = None
+            for result in results:
+                result["gradient"] = None
             compare("input, outputs and gradient", dtype, *results)
             compare("state", dtype, *map(state_of, models))
-            counts.update(calls=1, gradients=gradients[1] is not None)
+            counts.update(calls=1, gradients=None not in gradients[1:])
         if phase == 0:
             report = explain(ours)
             one_plan = len(report.plans) == 1 and not report.in_python

@@ -84,6 +84,25 @@ def test_a_write_to_a_part_of_the_output_is_kept(device):
     warmed(having(forward), device)
 
 
+def test_a_saved_view_of_a_slice_that_is_dense_only_in_the_plain_model(device):
+    def forward(self, x):
+        return self.second(self.first(x))[:, 2:].view(1, -1).tanh()
+
+    fused, plain = twins(having(forward), device)
+    for _ in range(3):
+        assert_same_step(fused, plain, image(device)[:1])
+
+
+def test_the_gradient_of_a_returned_view_by_the_view_that_it_came_from(device):
+    def forward(self, x):
+        half = self.second(self.first(x)).chunk(2, 1)[1]
+        return half[:, 1:], half
+
+    x = image(device, dtype=DOUBLE)
+    outputs = [model(x) for model in warmed(having(forward), device)]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), half) for y, half in outputs))
+
+
 def test_a_feature_map_that_gets_out_has_its_layout_and_its_gradient(device):
     def forward(self, x):
         self.features = self.body(x)

@@ -90,7 +90,7 @@ class Recorder:
         self._goes_on = compute is not None
         self._watcher = Watcher(reach, self._detach)
         self._saves = torch.is_grad_enabled()
-        self._returned_as_views: set[int] = set()  # The positions of such outputs with a gradient.
+        self._returned_views: dict[Value, int] = {}  # With a gradient, and their base's position.
         self._casts = False
         self._layer: str | None = None
         self._exchanges: list[Exchange] = []
@@ -265,7 +265,7 @@ class Recorder:
             source = lambda made: made[0][index]  # noqa: E731
             if tensor.requires_grad and self._saves and whole in graph.outputs:
                 graph.differentiable.add(position := graph.outputs.index(whole))
-                self._returned_as_views.update(() if value is whole else (position,))
+                self._returned_views |= {} if value is whole else {value: position}
         if value is whole:
             return source
         return _view_step(source, whole, value, tensor.requires_grad)
@@ -280,11 +280,17 @@ class Recorder:
                 if value.root in returned:
                     position, is_copy = returned[value.root]
                     # The passes would let its readers read what it was made from.
-                    if is_copy or position in self._returned_as_views:
+                    if is_copy or position in self._returned_views.values():
                         raise Obstacle("returns a view or a cast, and also computes on with it")
                     graph.tapped.add(position)
             is_copy = type(node.op) is Call and node.op.name in ("_to_copy", "clone")
             returned |= {v.root: (pending[v], is_copy) for v in node.results if v in pending}
+        views = (node for node in graph.nodes if self._returned_views and node.is_view)
+        sources = {view: node.inputs[0] for node in views for view in node.results}
+        for view in self._returned_views:
+            while view in sources:
+                if (view := sources[view]) in self._returned_views:
+                    raise Obstacle("returns a view, and also a view of that")
 
     def _check_state(self) -> None:
         graph, addresses = self._tape.graph, []

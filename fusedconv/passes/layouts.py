@@ -38,6 +38,10 @@ def _has(value: Value, strides: tuple[int, ...]) -> bool:
     return own == strides or same_order(value.spec.shape, own, strides)
 
 
+def _start(value: Value) -> int:
+    return value.offset * value.spec.dtype.itemsize
+
+
 class _Layouts:
     def __init__(self, graph: Graph, channels_last: bool) -> None:
         self._pinned, self._inputs = graph.pinned(), set(graph.inputs)
@@ -46,6 +50,13 @@ class _Layouts:
         self._converts = channels_last and sum(type(n.op) is Conv for n in graph.nodes) > 1
         self._producers: dict[Value, Node] = {}  # Of the copies and folds that can be redone.
         self._copies: dict[tuple[Value, tuple[int, ...]], Value] = {}
+        # In bytes, from the start of the value that each is a view of.
+        self._shifts = {
+            view: _start(view) - _start(node.inputs[0])
+            for node in graph.nodes
+            for view in (node.results if node.is_view else ())
+            if view
+        }
         self.renamed: dict[Any, Value] = {}
         self.nodes: list[Node] = []
 
@@ -127,6 +138,7 @@ class _Layouts:
         for position, value in enumerate(node.results):
             if value is not None:
                 value.base = x.root
+                value.offset = (_start(x) + self._shifts[value]) // value.spec.dtype.itemsize
                 if views:
                     view = views[position]
                     value.spec = value.spec._replace(strides=view.stride())
