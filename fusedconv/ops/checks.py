@@ -48,16 +48,6 @@ def check_output_size(shape: Sequence[int]) -> None:
         raise ValueError(f"the output may have at most 2**40 elements, got shape {tuple(shape)}")
 
 
-def are_dense_vectors(
-    tensors: Sequence[Tensor | None], length: int, dtype: torch.dtype, device: torch.device
-) -> bool:
-    """Whether a kernel can read those that are present as they are."""
-    like = (length,), dtype, device
-    return all(
-        (t.shape, t.dtype, t.device) == like and t.is_contiguous() for t in tensors if t is not None
-    )
-
-
 def check_impl(impl: str) -> None:
     if impl not in ("cuda", "ref"):
         raise ValueError(f"impl must be 'cuda' or 'ref', got {impl!r}")

@@ -76,10 +76,6 @@ def attributes_of(module: nn.Module) -> Attributes | None:
     return attributes if type(attributes) is Attributes else None
 
 
-def is_planned(method: Any) -> bool:
-    return type(method) is MethodType and getattr(method.__func__, "__code__", None) is _PLANNED
-
-
 def _first_tensor(values: Any) -> Tensor | None:
     for value in values:
         if isinstance(value, tuple | list | dict):
@@ -147,9 +143,6 @@ def _planned(name: str, dtype: torch.dtype | None) -> Callable[..., Any]:
         return _call(self, name, dtype, args, kwargs)
 
     return method
-
-
-_PLANNED = _planned("", None).__code__
 
 
 def _public_methods(module: nn.Module) -> Iterator[tuple[str, Any]]:
