@@ -113,9 +113,9 @@ class Derivation:
         if gate and not (mask or scale) and (pool := self._pools.get(gate)):
             # A maximum is positive where its source is, so the ReLU's result need not be saved.
             pooled, gradient = pool
-            dpooled, dbias, _ = self._before_epilogue(pooled, gradient, RELU, operands)
+            dpooled, dsums, _ = self._before_epilogue(pooled, gradient, RELU, operands)
             (unpooled,) = self._max_pool(pooled, pooled.op, dpooled, [True])  # type: ignore[arg-type]
-            return unpooled, dbias, unpooled  # type: ignore[return-value]
+            return unpooled, dsums, unpooled  # type: ignore[return-value]
         dsum = dy.like() if gate or mask or scale else None
         dbias = _sums(dy.spec, bias.spec.shape) if bias in self._active else None
         dresidual = dy.like() if scale else None
