@@ -241,7 +241,10 @@ current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
 spin_gpu = torch.cuda._sleep
-is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and _C._cuda_isCurrentStreamCapturing()
 
 
 def cudnn_version() -> int:

@@ -162,9 +162,10 @@ def test_a_frozen_norms_block_takes_no_pass_of_its_own_backward():
 @pytest.mark.gpu
 @needs_hopper
 def test_a_live_block_takes_no_pass_for_statistics_or_for_its_shortcut():
-    block = fuse(stage(nn.BatchNorm2d, 64)[0].cuda().requires_grad_(False))
+    block = fuse(stage(nn.BatchNorm2d, 64)[0].cuda())
     x = noise(4, 64, 14, 14, device="cuda", dtype=HALF, layout=NHWC)
-    with forcing(lambda choice: choice.kind == WIDE), torch.autocast("cuda", HALF):
+    wide = forcing(lambda choice: choice.kind == WIDE, or_else=lambda choice: choice.kind == TORCH)
+    with wide, torch.autocast("cuda", HALF):
         block(x)
         names = kernels_run_by(lambda: block(x))
     assert not any("Moments" in name for name in names)

@@ -17,15 +17,9 @@ from fusedconv.graph.graph import Node
 aten = torch.ops.aten
 
 
-def _convolution_backward(conv: ops.Conv, dy: Tensor, x: Tensor, weight: Tensor, which: int) -> Any:
-    geometry = conv.stride, conv.padding, conv.dilation, False, (0, 0), conv.groups
-    operands = dy, x.to(dy.dtype), weight.to(dy.dtype), None
-    return aten.convolution_backward(*operands, *geometry, (which == 0, which == 1, False))[which]
-
-
 def _data_grad(op: ops.DataGrad, operands: list[Any], places: list[Any]) -> Tensor:
     dy, weight, addend, gate = operands
-    dx = _convolution_backward(op.conv, dy, places[0], weight, 0)
+    dx = reference.conv_gradients(op.conv, dy, places[0], weight.to(dy.dtype), True, False)[0]
     return reference.epilogue_grad(dx if addend is None else dx + addend, gate, None, None, False)[
         0
     ]
@@ -33,7 +27,7 @@ def _data_grad(op: ops.DataGrad, operands: list[Any], places: list[Any]) -> Tens
 
 def _weight_grad(op: ops.WeightGrad, operands: list[Any], places: list[Any]) -> Tensor:
     x, dy = operands
-    return _convolution_backward(op.conv, dy, x, places[0], 1)
+    return reference.conv_gradients(op.conv, dy, x.to(dy.dtype), places[0], False, True)[1]
 
 
 def _epilogue_grad(op: ops.EpilogueGrad, operands: list[Any], places: list[Any]) -> Any:

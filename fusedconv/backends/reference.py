@@ -13,7 +13,7 @@ from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, IDENTITY, RELU, Acti
 from fusedconv.backends.dtypes import autocast_dtype, sum_dtype
 from fusedconv.backends.problem import ConvProblem, Resampling
 from fusedconv.graph.layout import is_channels_last
-from fusedconv.graph.ops import Window
+from fusedconv.graph.ops import Conv, Window
 
 
 def along(values: Tensor, dim: int, rank: int) -> Tensor:
@@ -100,7 +100,12 @@ def epilogue_grad(
 
 
 def conv_gradients(
-    problem: ConvProblem, dy: Tensor, x: Tensor, weight: Tensor, needs_x: bool, needs_weight: bool
+    problem: ConvProblem | Conv,
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    needs_x: bool,
+    needs_weight: bool,
 ) -> tuple[Tensor, Tensor]:
     p = problem
     return torch.ops.aten.convolution_backward.default(

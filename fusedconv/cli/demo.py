@@ -41,23 +41,25 @@ def _briefly(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
+def _check_readable(weights: Path) -> None:
+    try:
+        require("timm.models").load_state_dict(str(weights))
+    except Exception as error:  # Each file format has its own.
+        raise CommandError(f"{weights} is damaged or holds no weights: {_briefly(error)}") from None
+
+
 def _load_model(name: str, weights: Path | None) -> nn.Module:
     timm = require("timm")
     name = name.removeprefix("timm/")
     source = f"hf-hub:{name}" if "/" in name and ":" not in name else name
     if weights is not None and not weights.is_file():
         raise CommandError(f"there is no weights file {weights}")
-    if weights is not None:
-        try:
-            require("timm.models").load_state_dict(str(weights))
-        except Exception as error:  # Each file format has its own.
-            raise CommandError(
-                f"{weights} is damaged or holds no weights: {_briefly(error)}"
-            ) from None
     print(f"Loading {name} from {weights or 'the Hugging Face hub'}", file=sys.stderr)
     try:
         return timm.create_model(source, pretrained=weights is None, checkpoint_path=weights).eval()
     except Exception as error:  # timm, the hub and the file formats each have their own.
+        if weights is not None:
+            _check_readable(weights)
         hint = (
             "--model must name what they belong to" if weights else "offline, pass --weights FILE"
         )

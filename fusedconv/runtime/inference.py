@@ -39,7 +39,6 @@ class Inference:
         self._program = Program(graph, kernels, is_placed=True, captures=options.captures)
         self.programs = [self._program]
         self._device, self._folds = graph.device, identity_of_folds(graph, self._weights)
-        self._is_on_gpu = self._device.type == "cuda"
 
     def _binding(self, folded: list[Tensor], arena: Tensor) -> Binding:
         results = dict(zip((node.result for node in self.graph.folds), folded, strict=True))
@@ -49,7 +48,7 @@ class Inference:
         folded, binding = workspace.folded.get(self._folds), None
         if folded is None and self._folds:
             folded = workspace.folded[self._folds] = FoldedWeights(self.graph, self._weights)
-        if self._is_on_gpu:
+        if self._device.type == "cuda":
             arena = workspace.arena(self.graph.arena_bytes)
             binding = self._binding(folded.results if folded else [], arena)
         return workspace.bindings.setdefault(self, _Bound(folded, binding))
@@ -70,7 +69,7 @@ class Inference:
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         inputs = [x.detach() if x.requires_grad else x for x in inputs]
         with torch_private.without_autocast():
-            if self._is_on_gpu and torch_private.is_capturing():
+            if torch_private.is_capturing(self._device):
                 return self._run_in_callers_capture(inputs)
             workspace = self._workspaces.current(self._device)
             with workspace.lock:

@@ -229,7 +229,7 @@ class Planner:
             _log.debug("a plan failed", exc_info=True)
         else:
             # Under the caller's capture nothing could be tuned, so a later call will do better.
-            if not (graph.device.type == "cuda" and torch_private.is_capturing()):
+            if not torch_private.is_capturing(graph.device):
                 self._reach = reach
                 self._remember(_Entry(key, arguments.sizes), plan)
             report(executable)

@@ -83,8 +83,8 @@ class Program:
         self.pool_bytes = graph.loose_bytes + max(scratch, default=0)
 
     def _why_uncaptured(self, captures: bool) -> str | None:
-        graph, (kind, index) = self.graph, (self._device.type, self._device.index)
-        if not (kind == "cuda" and native.kernels[index] and native.cudnn[index]):
+        graph = self.graph
+        if not native.runs_on(self._device):
             return "our kernels do not run on its device"
         if not captures:
             return "cuda_graphs is False"

@@ -72,7 +72,7 @@ def _run_stage(ctx: Any, carry: _Carry | None, given: dict[int, Tensor]) -> tupl
         ]
     inputs += [saved[value] for value in graph.inputs[len(given) :]]
     is_usual = stage is plan.usual[ctx.position] and not (carry and carry.gradients is not None)
-    is_captured = plan.device.type == "cuda" and torch_private.is_capturing()
+    is_captured = torch_private.is_capturing(plan.device)
     if lease and is_usual and not (torch_private.is_retaining_graph() or is_captured):
         return _Carry(stage, None), stage.run_in(lease.frame, [x.detach() for x in inputs])
 

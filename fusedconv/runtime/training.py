@@ -159,12 +159,11 @@ class Training:
         return self._backwards[key]
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        is_captured = self.device.type == "cuda" and torch_private.is_capturing()
         lease, graph = None, self.graph
         with torch_private.without_autocast(), torch.no_grad():
             drawn = [kernel.run([], [spec.empty()]) for kernel, spec in self._draws]
             operands = [x.detach() for x in inputs] + drawn
-            if self.why_loose or is_captured:
+            if self.why_loose or torch_private.is_capturing(self.device):
                 results = self._forward.run_loose(operands)
             else:
                 workspace = self._options.workspaces.current(self.device)

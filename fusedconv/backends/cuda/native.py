@@ -140,6 +140,11 @@ def empty(
     return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
 
+def runs_on(device: torch.device) -> bool:
+    """Whether both the kernels and cuDNN's plans do."""
+    return device.type == "cuda" and bool(kernels[device.index] and cudnn[device.index])
+
+
 def has_kernels(x: torch.Tensor) -> bool:
     """Whether a kernel can be launched on `x`."""
     return x.is_cuda and kernels[x.get_device()] is not None and x.numel() > 0

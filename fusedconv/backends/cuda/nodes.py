@@ -46,7 +46,7 @@ def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[A
     device = main.result.spec.device
     if device.type != "cuda":  # The reference gains nothing, but then runs the plan that a GPU may.
         return None, shortcut, follower, pool
-    if native.kernels[device.index] and native.cudnn[device.index]:
+    if native.runs_on(device):
         parts = map(_problem_of, (main, shortcut, follower))
         problem = joined_problem(*parts, pool and pool.op.window)
         if any(joined.own_choices(problem)):
@@ -57,22 +57,16 @@ def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[A
     return None, None, None, None
 
 
-def _has_cudnn(device: torch.device) -> bool:
-    return device.type == "cuda" and bool(
-        native.kernels[device.index] and native.cudnn[device.index]
-    )
-
-
 def moments_of(tune: bool, node: Node) -> TensorSpec | None:
     """See `passes.statistics.MomentsOf`."""
     device = node.result.spec.device
-    runner = conv.select(_problem_of(node), device, tune).runner if _has_cudnn(device) else None
+    runner = conv.select(_problem_of(node), device, tune).runner if native.runs_on(device) else None
     return runner.moments if isinstance(runner, hopper.HopperRunner) else None
 
 
 def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> Kernel | None:
     """`run` takes the runner, the operands and the places."""
-    if not _has_cudnn(problem.x.device):
+    if not native.runs_on(problem.x.device):
         return None
     runner, choice, _, microseconds = conv.select(problem, problem.x.device, tune)
     copied = problem.result.count * problem.dtype.itemsize if choice.kind == TORCH else 0

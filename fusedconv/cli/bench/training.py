@@ -140,7 +140,8 @@ def _measure_model(
             errors[name] = harness.relative_error(_flat(grads), _flat(exact))
             each[name] = torch.tensor(list(map(harness.relative_error, grads, exact)))
     worst = {name: float((own / each["eager"]).max()) for name, own in each.items()}
-    is_right = errors[OURS] <= 1.5 * errors["eager"] and max(errors.values()) < 0.9
+    _check_gradients(case, errors)
+    is_right = errors[OURS] <= 1.5 * errors["eager"]
 
     yield {"case": f"{case}: graph replay, us", **harness.with_lead(replay)}
     yield {
