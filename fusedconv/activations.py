@@ -11,7 +11,7 @@ from torch import Tensor
 
 _aten = torch.ops.aten
 _SQRT2 = math.sqrt(2)
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 class Kind(NamedTuple):
@@ -32,7 +32,7 @@ def _hardswish(x: Tensor, _: float) -> Tensor:
     return x * F.relu6(x + 3) / 6 if x.is_cuda and x.dtype == torch.float64 else F.hardswish(x)
 
 
-# Numbered as in include/fusedconv/types.h.
+# Numbered as in csrc/types.h.
 KINDS = (
     Kind("linear", lambda x, _: x, lambda dy, x, _: dy, smooth=False),
     Kind(
@@ -75,7 +75,7 @@ KINDS = (
     Kind(
         "selu",
         lambda x, _: F.selu(x),
-        lambda dy, x, _: _aten.elu_backward(dy, _SELU_ALPHA, _SELU_SCALE, 1, False, x),
+        lambda dy, x, _: _aten.elu_backward(dy, SELU_ALPHA, SELU_SCALE, 1, False, x),
         in_cudnn=False,
     ),
     Kind(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fusedconv.activations import RELU
 from fusedconv.backends import nodes, reference, slopes
-from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.nodes import Kernel
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
@@ -43,7 +42,7 @@ def _activation_grad(op: ops.ActivationGrad, operands: list[Any], places: list[A
     if op.activation.kind.smooth:
         dx = reference.bias_act_grad(dy, saved, None, 1, op.activation)
     else:
-        dx = slopes.apply(dy.to(sum_dtype(dy.dtype)), op.activation, saved)
+        dx = slopes.apply(dy, op.activation, saved, dy)
     return dx, None if places[1] is None else reference.sum_except(dx, 1)
 
 
@@ -52,7 +51,7 @@ def _norm_grad(op: ops.NormGrad, operands: list[Any], places: list[Any]) -> Any:
     mean, inverse, scale, shift = (reference.along(row, 1, 4) for row in statistics)
     g, count = dy.to(statistics.dtype, copy=True), x.numel() // x.shape[1]
     if saved is not None:
-        g = slopes.apply(g, op.activation, saved)
+        g = slopes.apply(g, op.activation, saved, x)
     elif op.activation == RELU:
         g = aten.threshold_backward(g, nodes.before_activation(x, shift, scale, None), 0)
     normal = (x - mean) * inverse

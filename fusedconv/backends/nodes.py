@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedconv.activations import IDENTITY
-from fusedconv.backends import reference, slopes
+from fusedconv.backends import pointwise, reference, slopes
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.graph import Node
 from fusedconv.graph.operators import with_out
@@ -25,6 +25,7 @@ from fusedconv.graph.ops import (
     LiveNorm,
     MaxPool,
     NormInputs,
+    Pointwise,
     Window,
 )
 
@@ -105,7 +106,7 @@ def _epilogue(op: Epilogue, operands: list[Any], places: list[Any]) -> Any:
     z = before_activation(*operands)
     y = z if op.activation == IDENTITY else reference.activate(z, op.activation)
     return (
-        (y, slopes.store(z, op.activation, places[1]))
+        (y, slopes.store(z, op.activation, places[1], operands[0]))
         if any(map(torch.is_tensor, places[1:]))
         else y
     )
@@ -129,7 +130,7 @@ def _live_norm(op: LiveNorm, operands: list[Any], places: list[Any]) -> Any:
     if theirs is not None:
         residual = before_activation(residual, theirs[3], theirs[2], None)
     z = before_activation(x, shift, scale, residual)
-    saved = None if places[2] is None else slopes.store(z, op.activation, places[2])
+    saved = None if places[2] is None else slopes.store(z, op.activation, places[2], x)
     return reference.activate(z, op.activation), torch.stack([mean, inverse, scale, shift]), saved
 
 
@@ -190,4 +191,5 @@ _WITH_PLACES: dict[type, Callable[..., Any]] = {
     Epilogue: _epilogue,
     LiveNorm: _live_norm,
     Folds: _folds,
+    Pointwise: pointwise.run,
 }

@@ -11,7 +11,7 @@ from fusedconv.graph.layout import dense_strides
 from fusedconv.graph.ops import Pair, Window
 from fusedconv.graph.values import TensorSpec
 
-FORWARD, DATA_GRAD, WEIGHT_GRAD = range(3)  # Numbered as in include/fusedconv/conv_plan.h.
+FORWARD, DATA_GRAD, WEIGHT_GRAD = range(3)  # Numbered as in csrc/conv_plan.h.
 
 
 @dataclass(eq=False, slots=True)

@@ -1,29 +1,53 @@
-"""Slopes in plain PyTorch. They are as large as the kernels' own, but in another order."""
+"""Slopes in plain PyTorch, laid out as the kernels do, so that either may read the other's.
+
+Elements go in their order in memory, eight to a pack if they have 16 bits and else four. A pack has
+a bit for each that blocks the gradient, and unless those fill a byte alone, one for each that leaks.
+"""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedconv.activations import Activation
 from fusedconv.backends import reference
+from fusedconv.backends.dtypes import sum_dtype
 
 
-def _shifts(slopes: Tensor, count: int) -> tuple[Tensor, int]:
-    bits = len(slopes) // ((count + 7) // 8)
-    return torch.arange(0, 8, bits, dtype=torch.uint8, device=slopes.device), bits
+def _layout(y: Tensor, activation: Activation) -> tuple[int, int]:
+    """The elements in a pack, and the bits for each."""
+    if y.dtype.itemsize > 2:
+        return 4, 2
+    return 8, 2 if activation.kind.name == "leaky_relu" else 1
 
 
-def store(z: Tensor, activation: Activation, slopes: Tensor) -> Tensor:
-    """Notes for each element whether the gradient is blocked (0), passes (1) or leaks (2)."""
-    derivative = reference.bias_act_grad(torch.ones_like(z), z, None, 1, activation)
-    codes = torch.where(derivative == activation.gain, 1, 2 * (derivative != 0)).flatten()
-    shifts, _ = _shifts(slopes, len(codes))
-    padded = torch.nn.functional.pad(codes, (0, len(slopes) * len(shifts) - len(codes)))
-    return slopes.copy_((padded.view(len(slopes), -1) << shifts).sum(1))
+def _order(y: Tensor) -> list[int]:
+    return sorted(range(y.dim()), key=y.stride, reverse=True)
 
 
-def apply(dy: Tensor, activation: Activation, slopes: Tensor) -> Tensor:
-    shifts, bits = _shifts(slopes, dy.numel())
-    codes = (slopes[:, None] >> shifts & 2**bits - 1).flatten()[: dy.numel()].view(dy.shape)
-    passed = dy * activation.gain
-    leaked = torch.where(codes == 2, passed * activation.alpha, 0)
-    return passed.copy_(torch.where(codes == 1, passed, leaked))
+def _shifts(slopes: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=slopes.device)
+
+
+def store(z: Tensor, activation: Activation, slopes: Tensor, y: Tensor) -> Tensor:
+    """`z` is the activation's input, and `y` has the dtype and layout of its result."""
+    lanes, bits = _layout(y, activation)
+    z = z.permute(_order(y)).flatten()
+    unit = activation._replace(alpha=activation.alpha and 1.0)
+    leaks = ~(z > 0) & (activation.kind.name == "leaky_relu")
+    blocks = reference.bias_act_grad(torch.ones_like(z), z, None, 0, unit) == 0
+    flags = F.pad(torch.stack([blocks, leaks][:bits]), (0, len(slopes) * 8 // bits - len(z)))
+    packs = flags.view(bits, -1, lanes).transpose(0, 1).reshape(-1, 8)
+    return slopes.copy_((packs.to(torch.uint8) << _shifts(slopes)).sum(1))
+
+
+def apply(dy: Tensor, activation: Activation, slopes: Tensor, y: Tensor) -> Tensor:
+    """The gradient before the activation, in the dtype of sums."""
+    (lanes, bits), order = _layout(y, activation), _order(y)
+    packs = (slopes[:, None] >> _shifts(slopes) & 1).bool().view(-1, bits, lanes)
+    flags = packs.transpose(0, 1).reshape(bits, -1)[:, : dy.numel()]
+    flags = flags.view(bits, *y.permute(order).shape)
+    blocks, *leaks = (each.movedim(list(range(y.dim())), order) for each in flags)
+    passed = dy.to(sum_dtype(dy.dtype)) * activation.gain
+    if leaks:
+        passed.copy_(torch.where(leaks[0], passed * activation.alpha, passed))
+    return passed.masked_fill_(blocks, 0)

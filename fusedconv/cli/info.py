@@ -1,4 +1,4 @@
-"""Print the versions, the GPUs, which routes are active, and where the tuning cache is."""
+"""Print the versions, the GPUs, which routes are active, and the caches on disk."""
 
 import argparse
 import platform
@@ -9,7 +9,8 @@ import torch
 
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.cudnn import gate
-from fusedconv.backends.cuda.tuning.disk_cache import default_folder, why_unwritable
+from fusedconv.backends.cuda.jit import nvrtc
+from fusedconv.cli import cache
 from fusedconv.version import __version__
 
 
@@ -24,6 +25,13 @@ def _route(load: Callable[[int], Any], device: int, active: str) -> str:
         return f"plain PyTorch, because {error}"
 
 
+def _nvrtc() -> str:
+    try:
+        return "{}.{}".format(*nvrtc.version())
+    except nvrtc.CompileError as error:
+        return f"none ({error})" if torch.version.cuda else "none"
+
+
 def describe() -> dict[str, str]:
     cudnn = gate.cudnn_version()
     facts = {
@@ -32,6 +40,7 @@ def describe() -> dict[str, str]:
         "PyTorch": torch.__version__,
         "CUDA": torch.version.cuda or "none",
         "cuDNN": "none" if cudnn is None else gate.format_version(cudnn),
+        "NVRTC": _nvrtc(),
     }
     if not torch.cuda.is_available():
         why = "finds no GPU" if torch.version.cuda else "is not built for CUDA"
@@ -44,13 +53,10 @@ def describe() -> dict[str, str]:
             native.load_cudnn, device, "cuDNN graphs, frontend {.frontend_version}"
         )
         facts[f"bias_act, upfirdn2d on {device}"] = _route(
-            native.load_kernels, device, "CUDA kernels, built for {.architectures}"
+            native.load_kernels, device, "CUDA kernels, compiled at first use"
         )
     facts["strict"] = "yes" if native.is_strict() else "no"
-    facts["tuning cache"] = str((folder := default_folder()) or "off")
-    if folder and (reason := why_unwritable(folder)):
-        facts["tuning cache"] += f" cannot be written ({reason}), so each process tunes again"
-    return facts
+    return facts | cache.describe()
 
 
 def run(arguments: argparse.Namespace) -> None:

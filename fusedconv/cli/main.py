@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from fusedconv.cli import bench, demo, info
+from fusedconv.cli import bench, cache, demo, info
 from fusedconv.cli.errors import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m fusedconv")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("info", info), ("demo", demo), ("bench", bench)):
+    for name, command in (("info", info), ("demo", demo), ("bench", bench), ("cache", cache)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -1,17 +1,18 @@
 """Families of PyTorch's operators, and their variants."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedconv.activations import Activation, parse_activation
+from fusedconv.activations import SELU_ALPHA, SELU_SCALE, Activation, parse_activation
 from fusedconv.graph.ops import Call, Operand
 from fusedconv.graph.values import Value
 from fusedconv.torch_private import Operator, schema_of
 
-_SELU = (1.6732632423543772, 1.0507009873554805, 1)
+_SELU = (SELU_ALPHA, SELU_SCALE, 1)
 # Each operator's default settings, and our name for each setting that our kernels have.
 _ACTIVATIONS: dict[str, tuple[tuple[Any, ...], dict[tuple[Any, ...], str]]] = {
     **{name: ((), {(): name}) for name in ("relu", "silu", "tanh", "sigmoid", "hardswish")},
@@ -39,6 +40,18 @@ def call_of(target: Any, inputs: tuple[Value, ...], *args: Any, is_view: bool = 
     name = target.overloadpacket.__name__ if isinstance(target, Operator) else target.__name__
     operands, strides = map(Operand, range(len(inputs))), [value.spec.strides for value in inputs]
     return Call(target, (*operands, *args), {}, tuple(strides), name, is_view)
+
+
+def arguments_of(op: Call, operands: Sequence[Any]) -> list[Any]:
+    """All of an operator's, in their order and with the defaults filled in."""
+    args, kwargs = op.bind(operands)
+    left_out = _defaults(op.target)[len(args) :]
+    return args + [kwargs.get(name, default) for name, default in left_out]
+
+
+@functools.cache
+def _defaults(target: Operator) -> list[tuple[str, Any]]:
+    return [(argument.name, argument.default_value) for argument in schema_of(target).arguments]
 
 
 def is_pointwise(op: Call) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
+from fusedconv.graph.expression import Expression
 from fusedconv.graph.values import TensorSpec
 
 Pair = tuple[int, int]
@@ -151,6 +152,29 @@ class Epilogue(NamedTuple):
         return " + ".join(self.absorbed)
 
 
+class Pointwise(NamedTuple):
+    """Operands -> results of one dense shape and order, each element by the same expression.
+
+    Operands broadcast as in PyTorch, except those with one value `per_channel`.
+    """
+
+    expression: Expression
+    numbers: tuple[float, ...]
+    precision: torch.dtype  # Of the arithmetic.
+    per_channel: frozenset[int] = frozenset()
+    absorbed: tuple[str, ...] = ()
+
+    def broadcast(self, position: int, spec: TensorSpec, rank: int) -> tuple[int, ...]:
+        """An operand's stride along each dimension of the results."""
+        strides = [stride * (size > 1) for size, stride in zip(*spec[:2], strict=True)]
+        if position in self.per_channel:
+            return 0, max(strides, default=0), *[0] * (rank - 2)
+        return *[0] * (rank - len(strides)), *strides
+
+    def __str__(self) -> str:
+        return " + ".join(self.absorbed)
+
+
 class MaxPool(NamedTuple):
     """(x,) -> (y, taps): a maximum's place in its window as uint8, or in its image as int64."""
 
@@ -275,4 +299,5 @@ def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
 
 
 Forward = Call | Copy | Draw | Conv | Norm | LiveNorm | Epilogue | MaxPool | Fold | Folds | Joined
-Op = Forward | DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad
+Backward = DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad
+Op = Forward | Backward | Pointwise

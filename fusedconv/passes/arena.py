@@ -22,6 +22,7 @@ from fusedconv.graph.ops import (
     Joined,
     LiveNorm,
     NormGrad,
+    Pointwise,
 )
 from fusedconv.graph.values import Value
 
@@ -41,6 +42,8 @@ def _overwritable(node: Node) -> tuple[Value | None, ...]:
     op = node.op
     if type(op) in (Epilogue, LiveNorm, EpilogueGrad, ActivationGrad, NormGrad):
         return node.inputs[:1]
+    if type(op) is Pointwise:
+        return tuple(v for i, v in enumerate(node.inputs) if i not in op.per_channel)
     if type(op) is Joined:
         # With its follower this kernel keeps two results alive, so it is where the peak lies.
         return node.inputs[3:4] if op.follower and not op.shortcut else ()

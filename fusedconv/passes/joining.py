@@ -29,7 +29,8 @@ def _joined(main: Node, choice: Any, shortcut: Any, follower: Any, pool: Any) ->
     return Node(op, inputs, results, tuple(dict.fromkeys(n for p in parts for n in p.layers)))
 
 
-def join_neighbours(graph: Graph, choose: Choose) -> Graph:
+def joinable(graph: Graph) -> list[tuple[Node, Any, Any, Any]]:
+    """Each convolution that has a shortcut, a follower or a pool, with those."""
     users, producers, pinned = graph.users(), graph.producers(), graph.pinned()
 
     def is_simple(node: Node | None) -> bool:
@@ -55,7 +56,7 @@ def join_neighbours(graph: Graph, choose: Choose) -> Graph:
     convs = list(filter(is_simple, graph.nodes))
     shortcuts = {node: shortcut_of(node) for node in convs}
     taken = set(shortcuts.values())
-    replaced: dict[Node, Node | None] = {}
+    groups = []
     for node in convs:
         readers = [u for u in users[node.result] if u and u.inputs[0] is node.result]
         follower = pool = None
@@ -67,9 +68,18 @@ def join_neighbours(graph: Graph, choose: Choose) -> Graph:
             pool = next((u for u in readers if type(u.op) is MaxPool), None)
             pool = pool if pool and pool.op == (STEM_POOL,) and pool.result not in pinned else None
         if shortcuts[node] or follower or pool:
-            choice, *neighbours = choose(node, shortcuts[node], follower, pool)
-            if any(neighbours):
-                replaced |= dict.fromkeys(filter(None, neighbours))
-                replaced[node] = _joined(node, choice, *neighbours)
+            groups.append((node, shortcuts[node], follower, pool))
+    return groups
+
+
+def join_neighbours(
+    graph: Graph, groups: list[tuple[Node, Any, Any, Any]], choose: Choose
+) -> Graph:
+    replaced: dict[Node, Node | None] = {}
+    for group in groups:
+        choice, *neighbours = choose(*group)
+        if any(neighbours):
+            replaced |= dict.fromkeys(filter(None, neighbours))
+            replaced[group[0]] = _joined(group[0], choice, *neighbours)
     graph.nodes = [new for node in graph.nodes if (new := replaced.get(node, node))]
     return graph

@@ -15,6 +15,7 @@ from fusedconv.passes.boundaries import separate_boundaries
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.derivatives import Derivation, Record
 from fusedconv.passes.fusion import MayFold
+from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.statistics import MomentsOf, share_norms_work
 from fusedconv.passes.weights import gather_gradients, gather_weights
 
@@ -65,7 +66,7 @@ class TrainingGraphs:
         outputs = list(map(derivation.conformed, map(left.pop, returned), promised))
         graph = Graph(inputs, [], derivation.nodes, outputs, self.graph.literals)
         graph.kept = list(left.values())
-        graph = _outputs_last(fuse_backward(remove_dead_code(graph)))
+        graph = _outputs_last(fuse_pointwise(fuse_backward(remove_dead_code(graph))))
         graph = separate_boundaries(self._connected(graph), promised, self.replays)
         pairs = zip(returned, graph.outputs, strict=True)
         graph = gather_gradients(graph, [dw for w, dw in pairs if self._is_weight(w)])
@@ -96,7 +97,7 @@ class TrainingGraphs:
         received = (value for each in backwards for value in each.received)
         graph.kept = [value for value in dict.fromkeys(received) if value in made]
         graph = gather_weights(share_norms_work(remove_dead_code(graph), moments_of))
-        return separate_boundaries(graph, self._promised, self.replays)
+        return separate_boundaries(fuse_pointwise(graph), self._promised, self.replays)
 
 
 def _view_again(view: Value) -> Node:

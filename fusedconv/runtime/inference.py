@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusedconv import passes, torch_private
+from fusedconv.backends.cuda import foresight
 from fusedconv.backends.cuda import nodes as cuda_nodes
 from fusedconv.graph.graph import Graph
 from fusedconv.runtime.program import Binding, Program, places_in
@@ -34,6 +35,7 @@ class Inference:
             functools.partial(range_check.may_fold, self._weights),
             cuda_nodes.choose_joins,
             functools.partial(cuda_nodes.moments_of, True),
+            functools.partial(foresight.start_compiling, True),
         )
         kernels = [cuda_nodes.kernel_for(node, tune=True) for node in graph.nodes]
         self._program = Program(graph, kernels, is_placed=True, captures=options.captures)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fusedconv import torch_private
 from fusedconv.backends import differentiable
+from fusedconv.backends.cuda import foresight
 from fusedconv.backends.cuda import nodes as cuda_nodes
 from fusedconv.capture.derivative import record_derivative
 from fusedconv.capture.tensors import watch
@@ -42,6 +43,7 @@ class Stage:
     def __init__(self, graph: Graph, weights: Mapping[Value, Tensor], captures: bool) -> None:
         self.graph, self._captures = graph, captures
         self._weights = {value: weights[value] for value in graph.weights}
+        foresight.start_compiling(False, graph)
         self._kernels = [cuda_nodes.kernel_for(node, tune=False) for node in graph.nodes]
 
     @functools.cached_property
@@ -99,6 +101,7 @@ class Training:
         self.graphs = graphs = TrainingGraphs(
             graph, options.channels_last, may_fold, _record_derivative, self.why_loose is None
         )
+        foresight.start_compiling(False, graphs.graph)
         self._backwards: dict[Any, BackwardStage] = {}
         self.usual: list[BackwardStage] = []  # For each segment, when every output has a gradient.
         for index, segment in reversed(list(enumerate(graphs.segments))):

@@ -70,7 +70,8 @@ class FoldedWeights:
             FoldJob(node.op, [value and tensor_of(value, weights) for value in node.inputs], result)  # type: ignore[arg-type]
             for node, result in zip(graph.folds, self.results, strict=True)
         ]
-        self.folder = (NativeFolder if native.has_kernels(watched[0]) else Folder)(jobs, watched)
+        native_folder = native.or_else(Folder)(NativeFolder)
+        self.folder = (native_folder if native.has_kernels(watched[0]) else Folder)(jobs, watched)
 
     def update(self, is_captured: bool) -> None:
         """Work that `is_captured` is done only when the caller replays it."""

@@ -2,17 +2,21 @@
 // convolution took them, and the epilogue kernel normalises. Backward, one pass reads dy, x and any
 // slopes for two sums, and another reads them again and writes dx. After each summing pass a small
 // kernel works out each channel's values.
+#pragma once
+
 #include "fusedconv/activation.cuh"
 #include "fusedconv/channel_pass.cuh"
 
 namespace fusedconv {
-namespace {
+
+// Per-channel values have the type that sums are taken in. The statistics are these rows.
+enum StatisticsRow { kMean, kInverseDeviation, kScale, kShift };
 
 // With g the gradient before the activation, dx = scale * g + factor * x + constant.
-enum ScratchRow { kFactor, kConstant, kPartials = 4 };
+enum ScratchRow { kFactor, kConstant };
 
 template <class T>
-__host__ __device__ Acc<T>* row_of(const void* table, const Extent& extent, int row) {
+__device__ Acc<T>* row_of(const void* table, const Extent& extent, int row) {
   return const_cast<Acc<T>*>(static_cast<const Acc<T>*>(table)) + row * extent.channels;
 }
 
@@ -20,13 +24,11 @@ __host__ __device__ Acc<T>* row_of(const void* table, const Extent& extent, int 
 // stay small where the mean is large and plain sums of squares would cancel.
 template <class T>
 struct Moments {
-  static constexpr int kSums = 2, kInFlight = 4, kResident = 4;
+  static constexpr int kSums = 2, kInFlight = 4;
 
   const void* x;
   const T* pivot;
   ChannelIndex channels;
-
-  bool is_aligned() const { return are_aligned(x); }
 
   __device__ __forceinline__ Values<T> constants(int64_t at) const {
     return channels.sample(pivot, at);
@@ -47,41 +49,48 @@ struct Moments {
   }
 };
 
+// Fills `statistics`, and updates the running ones.
 template <class T>
 struct StoreStatistics {
-  BatchNormParams p;
+  const T* pivots;  // An element of x in channel 0, or null if the sums are of x itself.
+  void* statistics;
+  const void *weight, *bias;                   // Optional.
+  const void* residual_statistics;             // Optional: the residual's shift joins ours.
+  void *running_mean, *running_var, *batches;  // Optional. The last is an int64 counter.
+  Extent extent;
+  double momentum, eps;
 
   __device__ void operator()(int64_t c, const double* totals) const {
     using F = Acc<T>;
     const auto own = [&](const void* table, int row = 0) -> F& {
-      return row_of<T>(table, p.extent, row)[c];
+      return row_of<T>(table, extent, row)[c];
     };
-    const double n = p.extent.count / p.extent.channels, offset = totals[0] / n;
-    const F pivot = p.moments ? F(0) : F(static_cast<const T*>(p.pivot)[c * p.extent.inner]);
+    const double n = extent.count / extent.channels, offset = totals[0] / n;
+    const F pivot = pivots ? F(pivots[c * extent.inner]) : F(0);
     const double mean = pivot + offset;
     const double spread = totals[1] / n - offset * offset, variance = spread < 0 ? 0 : spread;
-    const double inverse = rsqrt(variance + p.eps);
-    const double scale = p.weight ? own(p.weight) * inverse : inverse;
-    double shift = (p.bias ? own(p.bias) : 0) - mean * scale;
-    if (p.residual_statistics) shift += own(p.residual_statistics, kShift);
-    if (p.running_mean) {
-      const F old_mean = own(p.running_mean), old_variance = own(p.running_var);
-      own(p.running_mean) = (1 - p.momentum) * old_mean + p.momentum * mean;
-      own(p.running_var) = (1 - p.momentum) * old_variance + p.momentum * variance * n / (n - 1);
+    const double inverse = rsqrt(variance + eps);
+    const double scale = weight ? own(weight) * inverse : inverse;
+    double shift = (bias ? own(bias) : 0) - mean * scale;
+    if (residual_statistics) shift += own(residual_statistics, kShift);
+    if (running_mean) {
+      const F old_mean = own(running_mean), old_variance = own(running_var);
+      own(running_mean) = (1 - momentum) * old_mean + momentum * mean;
+      own(running_var) = (1 - momentum) * old_variance + momentum * variance * n / (n - 1);
     }
-    own(p.statistics, kMean) = mean;
-    own(p.statistics, kInverseDeviation) = inverse;
-    own(p.statistics, kScale) = scale;
-    own(p.statistics, kShift) = shift;
-    if (p.batches && c == 0) ++*static_cast<int64_t*>(p.batches);
+    own(statistics, kMean) = mean;
+    own(statistics, kInverseDeviation) = inverse;
+    own(statistics, kScale) = scale;
+    own(statistics, kShift) = shift;
+    if (batches && c == 0) ++*static_cast<int64_t*>(batches);
   }
 };
 
-// Sums of g and of g * (x - mean), or else dx.
-template <class T, bool Summing>
+// Sums of g and of g * (x - mean), or else dx, which may be dy. dresidual is optional. A ReLU
+// straight after the norm needs no slopes: they follow from x.
+template <class T, class Act, bool Summing>
 struct NormGrad {
-  static constexpr int kSums = Summing ? 2 : 1, kInFlight = Summing ? 4 : 2,
-                       kResident = Summing ? 2 : 3;
+  static constexpr int kSums = Summing ? 2 : 1, kInFlight = Summing ? 4 : 2;
   struct Loaded {
     Words<T, kLanes<T>> dy, x;
     unsigned slopes;
@@ -90,109 +99,73 @@ struct NormGrad {
     Values<T> scale, shift, mean, factor, constant;
   };
 
-  BatchNormGradParams p;
-  Activator<Acc<T>> activator;
+  const void *dy, *slopes, *x, *statistics;
+  void *scratch, *dx, *dresidual;
+  Extent extent;
+  Act activation;
   ChannelIndex channels;
-
-  bool is_aligned() const { return are_aligned(p.dy, p.x, p.dx, p.dresidual); }
 
   __device__ __forceinline__ Constants constants(int64_t at) const {
     const auto own = [&](const void* table, int row) {
-      return channels.load<T>({row_of<T>(table, p.extent, row), kDTypeOf<Acc<T>>}, at);
+      return channels.load<T>({row_of<T>(table, extent, row), kDTypeOf<Acc<T>>}, at);
     };
-    Constants all{own(p.statistics, kScale), own(p.statistics, kShift)};
+    Constants all{own(statistics, kScale), own(statistics, kShift)};
     if constexpr (Summing) {
-      all.mean = own(p.statistics, kMean);
+      all.mean = own(statistics, kMean);
     } else {
-      all.factor = own(p.scratch, kFactor);
-      all.constant = own(p.scratch, kConstant);
+      all.factor = own(scratch, kFactor);
+      all.constant = own(scratch, kConstant);
     }
     return all;
   }
 
   template <class L>
   __device__ __forceinline__ Loaded load(int64_t at, L lanes) const {
-    return {load_raw<T>(p.dy, at, lanes), load_raw<T>(p.x, at, lanes),
-            load_slopes<T>(p.slopes, at, activator.leaks(), lanes)};
+    return {load_raw<T>(dy, at, lanes), load_raw<T>(x, at, lanes),
+            load_slopes<T>(slopes, at, Act::kLeaks, lanes)};
   }
 
   template <class L>
   __device__ __forceinline__ void finish(const Loaded& in, const Constants& own, int64_t at,
                                          L lanes, Values<T>* terms) const {
-    Values<T> g = activator.backward(to_values<T>(in.dy), in.slopes), x = to_values<T>(in.x);
-    if (activator.act == Act::kRelu && !p.slopes) {
-      Values<T> normalised = rounded_product(x, own.scale);
+    Values<T> g = activation.from_slopes(to_values<T>(in.dy), in.slopes), z = to_values<T>(in.x);
+    if (Act::kIsRelu && !slopes) {
+      Values<T> normalised = rounded_product(z, own.scale);
       normalised += own.shift;
       apply_gate(g, normalised);
     }
     if constexpr (Summing) {
-      x -= own.mean;
-      x *= g;
+      z -= own.mean;
+      z *= g;
       terms[0] = g;
-      terms[1] = x;
+      terms[1] = z;
     } else {
-      store_values<T>(p.dresidual, at, g, lanes);
+      store_values<T>(dresidual, at, g, lanes);
 #pragma unroll
       for (int i = 0; i < kLanes<T>; ++i)
-        g[i] = fma(g[i], own.scale[i], fma(x[i], own.factor[i], own.constant[i]));
-      store_values<T>(p.dx, at, g, lanes);
+        g[i] = fma(g[i], own.scale[i], fma(z[i], own.factor[i], own.constant[i]));
+      store_values<T>(dx, at, g, lanes);
     }
   }
 };
 
 template <class T>
 struct StoreGradients {
-  BatchNormGradParams p;
+  const void* statistics;
+  void *scratch, *dweight, *dbias;
+  Extent extent;
 
   __device__ void operator()(int64_t c, const double* totals) const {
     const auto own = [&](const void* table, int row = 0) -> Acc<T>& {
-      return row_of<T>(table, p.extent, row)[c];
+      return row_of<T>(table, extent, row)[c];
     };
-    const double n = p.extent.count / p.extent.channels;
-    const double inverse = own(p.statistics, kInverseDeviation), scale = own(p.statistics, kScale);
-    own(p.dweight) = totals[1] * inverse;
-    own(p.dbias) = totals[0];
-    const Acc<T> factor = own(p.scratch, kFactor) = -scale * inverse * inverse * totals[1] / n;
-    own(p.scratch, kConstant) = -scale * totals[0] / n - double{factor} * own(p.statistics, kMean);
+    const double n = extent.count / extent.channels;
+    const double inverse = own(statistics, kInverseDeviation), scale = own(statistics, kScale);
+    own(dweight) = totals[1] * inverse;
+    own(dbias) = totals[0];
+    const Acc<T> factor = own(scratch, kFactor) = -scale * inverse * inverse * totals[1] / n;
+    own(scratch, kConstant) = -scale * totals[0] / n - double{factor} * own(statistics, kMean);
   }
 };
-
-}  // namespace
-
-void launch_batch_norm(const BatchNormParams& p, cudaStream_t stream) {
-  dispatch_dtype(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    if (p.moments) {
-      const Extent sums{p.moment_rows * p.extent.channels, p.extent.channels, 1};
-      channel_pass::launch_totals<2>(sums, p.moments, StoreStatistics<T>{p}, stream);
-    } else {
-      const Moments<T> moments{p.x, static_cast<const T*>(p.pivot), ChannelIndex(p.extent)};
-      void* partials = row_of<T>(p.scratch, p.extent, kPartials);
-      channel_pass::launch_with_totals<T>(moments, p.extent, partials, StoreStatistics<T>{p},
-                                          stream);
-    }
-    if (!p.y) return;
-    const auto statistic = [&](const void* table, int row) {
-      return Operand{table ? row_of<T>(table, p.extent, row) : nullptr, kDTypeOf<Acc<T>>};
-    };
-    launch_epilogue(
-        {p.dtype, p.extent, p.activation, p.x, p.y, static_cast<uint8_t*>(p.slopes),
-         statistic(p.statistics, kShift), statistic(p.statistics, kScale),
-         Operand{p.residual, p.dtype}, Operand{}, false, statistic(p.residual_statistics, kScale)},
-        stream);
-  });
-}
-
-void launch_batch_norm_grad(const BatchNormGradParams& p, cudaStream_t stream) {
-  dispatch_dtype(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const Activator<Acc<T>> activator(p.activation);
-    const ChannelIndex channels(p.extent);
-    void* partials = row_of<T>(p.scratch, p.extent, kPartials);
-    channel_pass::launch_with_totals<T>(NormGrad<T, true>{p, activator, channels}, p.extent,
-                                        partials, StoreGradients<T>{p}, stream);
-    channel_pass::launch<T>(NormGrad<T, false>{p, activator, channels}, p.extent, nullptr, stream);
-  });
-}
 
 }  // namespace fusedconv

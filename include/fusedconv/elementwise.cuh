@@ -5,6 +5,17 @@
 
 namespace fusedconv {
 
+// A dense tensor seen as (outer, channels, inner), whatever its rank and layout.
+struct Extent {
+  int64_t count, channels, inner;
+};
+
+// An optional input with the main tensor's type, the type that sums are taken in, or kInt8.
+struct Operand {
+  const void* data;
+  DType dtype;
+};
+
 // Elements a thread handles at once: 16 bytes, but at least the four whose slopes fill a byte.
 template <class T>
 constexpr int kLanes = sizeof(T) == 2 ? 8 : 4;
@@ -45,7 +56,7 @@ __device__ __forceinline__ void store_values(void* data, int64_t index, const Va
 // A pack's slopes take one byte, or two for eight elements that may leak.
 template <class T, class Index>
 __device__ __forceinline__ void store_slopes(void* slopes, Index index, bool leaks, unsigned bits) {
-  const auto pack = static_cast<std::make_unsigned_t<Index>>(index) / kLanes<T>;
+  const auto pack = static_cast<conditional_t<sizeof(Index) == 4, uint32_t, uint64_t>>(index) / kLanes<T>;
   if (kLanes<T> == 8 && leaks) {
     static_cast<uint16_t*>(slopes)[pack] = bits;
   } else {
@@ -58,7 +69,7 @@ template <class T, class L>
 __device__ __forceinline__ unsigned load_slopes(const void* slopes, int64_t index, bool leaks,
                                                 L lanes) {
   if (!slopes) return 0;
-  if constexpr (std::is_same_v<L, Lanes>) {
+  if constexpr (is_same_v<L, Lanes>) {
     if (lanes.last == 0) return 0;
   }
   const auto pack = static_cast<uint64_t>(index) / kLanes<T>;
@@ -82,15 +93,9 @@ __device__ __forceinline__ void apply_gate(Pack<F, N>& values, const Pack<F, N>&
   for (int i = 0; i < N; ++i) values[i] = gate[i] <= 0 ? 0 : values[i];
 }
 
-template <class... Pointers>
-bool are_aligned(Pointers... data) {
-  return (reinterpret_cast<uintptr_t>(data) | ...) % 16 == 0;
-}
-
 // Finds the per-channel value for each lane of a pack, which may straddle channels.
-class ChannelIndex {
- public:
-  explicit ChannelIndex(const Extent& extent) : inner_(extent.inner), channels_(extent.channels) {}
+struct ChannelIndex {
+  Divisor inner, channels;
 
   template <class T>
   __device__ __forceinline__ Values<T> load(Operand operand, int64_t index) const {
@@ -101,31 +106,25 @@ class ChannelIndex {
   // Each lane's channel of `x` at one position, which is given by its element in channel 0.
   template <class T>
   __device__ __forceinline__ Values<T> sample(const T* x, int64_t index) const {
-    if (inner_.value() == 1) return gather<T, T>(x, index);
+    if (inner.value == 1) return gather<T, T>(x, index);
     Values<T> values;
 #pragma unroll
     for (int i = 0; i < kLanes<T>; ++i) {
       int64_t position, channel;
-      channels_.divide(inner_.divide(index + i, position), channel);
-      values[i] = static_cast<Acc<T>>(x[channel * inner_.value()]);
+      channels.divide(inner.divide(index + i, position), channel);
+      values[i] = static_cast<Acc<T>>(x[channel * inner.value]);
     }
     return values;
   }
 
-  // Whether load_regular() applies: every pack lies in one channel or in a run of whole ones.
-  template <class T>
-  bool is_regular(const Operand& operand) const {
-    const bool is_row = inner_.value() == 1 && channels_.value() % kLanes<T> == 0;
-    return inner_.value() % kLanes<T> == 0 || (is_row && are_aligned(operand.data));
-  }
-
-  // As load(), in a fraction of the instructions. The tensor must have fewer than 2^31 elements.
+  // As load(), in a fraction of the instructions. The tensor must have fewer than 2^31 elements, and
+  // every pack must lie in one channel, or in an aligned run of whole ones.
   template <class T>
   __device__ __forceinline__ Values<T> load_regular(Operand operand, int index) const {
-    const int run = inner_.divide_small(index);
-    const int channel = run - channels_.divide_small(run) * static_cast<int>(channels_.value());
+    const int run = inner.divide_small(index);
+    const int channel = run - channels.divide_small(run) * static_cast<int>(channels.value);
     const auto read = [&](const auto* table) {
-      if (inner_.value() == 1) return convert<Acc<T>>(load_pack<kLanes<T>>(table + channel));
+      if (inner.value == 1) return convert<Acc<T>>(load_pack<kLanes<T>>(table + channel));
       return repeat<T>(table[channel]);
     };
     if (sizeof(T) == 2 && operand.dtype == kDTypeOf<T>)
@@ -147,18 +146,18 @@ class ChannelIndex {
     constexpr int N = kLanes<T>;
     const auto* table = static_cast<const Stored*>(data);
     int64_t position, channel;
-    channels_.divide(inner_.divide(index, position), channel);
+    channels.divide(inner.divide(index, position), channel);
     Values<T> values;
-    if (position + N <= inner_.value()) {
+    if (position + N <= inner.value) {
       values = repeat<T>(table[channel]);
-    } else if (inner_.value() == 1 && channel + N <= channels_.value()) {
+    } else if (inner.value == 1 && channel + N <= channels.value) {
       values = load_values<T, Stored>(data, channel, Lanes{0, N});
     } else {
       // Counts down to the next channel and to the wrap, in 32 bits: both are within the pack.
-      int run = static_cast<int>(inner_.value() - position);
-      const int next_run = static_cast<int>(min(inner_.value(), int64_t{N}));
-      int left = static_cast<int>(min(channels_.value() - channel, int64_t{N}));
-      const int all = static_cast<int>(min(channels_.value(), int64_t{N}));
+      int run = static_cast<int>(inner.value - position);
+      const int next_run = static_cast<int>(min(inner.value, int64_t{N}));
+      int left = static_cast<int>(min(channels.value - channel, int64_t{N}));
+      const int all = static_cast<int>(min(channels.value, int64_t{N}));
       const Stored* at = table + channel;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
@@ -175,8 +174,6 @@ class ChannelIndex {
     }
     return values;
   }
-
-  Divisor inner_, channels_;
 };
 
 }  // namespace fusedconv

@@ -1,16 +1,57 @@
 // Two small launches before each call of a frozen model. The first gives each weight a block, which
 // hashes 2,048 evenly spread values of it. The second ends at once unless a hash has changed.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
-#include "fusedconv/fold.h"
+#pragma once
+
 #include "fusedconv/launch.cuh"
-#include "fusedconv/types.h"
+#include "fusedconv/vector.cuh"
 
 namespace fusedconv {
-namespace {
 
 constexpr int kThreads = 256, kSamplesPerThread = 8, kSamples = kThreads * kSamplesPerThread;
+
+constexpr int kFoldRank = 5;
+
+// Python packs the two tables, so each of their fields is eight bytes.
+
+// The memory of one tensor that is folded, and the hash of its sample when it was last seen.
+struct WatchedTensor {
+  const void* data;
+  int64_t count, item_bytes;
+  uint64_t* fingerprint;
+};
+
+struct ChannelVector {
+  const void* data;  // Null if it is absent.
+  int64_t dtype, stride;
+};
+
+// (source - mean) * gamma / sqrt(variance + eps) + beta, with channels along the first dimension.
+struct FoldTerm {
+  const void* source;  // Null for `fill` everywhere.
+  int64_t dtype, strides[kFoldRank];
+  ChannelVector mean, gamma, variance, beta;
+  double eps, fill;
+};
+
+// A tensor that is the sum of one or two terms.
+struct FoldJob {
+  void* result;
+  int64_t dtype, count, shape[kFoldRank], strides[kFoldRank], term_count;
+  FoldTerm terms[2];
+};
+
+static_assert(sizeof(WatchedTensor) == 4 * 8 && sizeof(FoldJob) == (14 + 2 * 21) * 8);
+
+struct RefoldParams {
+  const WatchedTensor* watched;
+  int watched_count;
+  const FoldJob* jobs;
+  int job_count;
+  int* changed;     // Scratch, one for each watched tensor.
+  int* overflowed;  // In host memory. Set if scaling took a finite weight beyond float16.
+  bool force;  // Runs the jobs even if no sample has changed.
+};
 
 __device__ uint64_t mix(uint64_t bits) {
   bits = (bits ^ (bits >> 31)) * 0x9e3779b97f4a7c15ull;
@@ -58,29 +99,13 @@ __global__ void __launch_bounds__(kThreads) sample_weights_kernel(const RefoldPa
 __device__ double load(const void* data, int64_t dtype, int64_t place) {
   switch (DType(dtype)) {
     case DType::kHalf:
-      return __half2float(static_cast<const __half*>(data)[place]);
+      return float(static_cast<const Half*>(data)[place]);
     case DType::kBFloat16:
-      return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[place]);
+      return float(static_cast<const BFloat16*>(data)[place]);
     case DType::kFloat:
       return static_cast<const float*>(data)[place];
     default:
       return static_cast<const double*>(data)[place];
-  }
-}
-
-__device__ void store(void* data, int64_t dtype, int64_t place, double value) {
-  switch (DType(dtype)) {
-    case DType::kHalf:
-      static_cast<__half*>(data)[place] = __float2half(value);
-      break;
-    case DType::kBFloat16:
-      static_cast<__nv_bfloat16*>(data)[place] = __float2bfloat16(value);
-      break;
-    case DType::kFloat:
-      static_cast<float*>(data)[place] = value;
-      break;
-    default:
-      static_cast<double*>(data)[place] = value;
   }
 }
 
@@ -115,7 +140,7 @@ __device__ void fold_element(const FoldJob& job, int64_t element, int* overflowe
   if (is_scaled_weight && DType(job.dtype) == DType::kHalf && isfinite(sum) && fabs(sum) >= 65520) {
     *overflowed = 1;
   }
-  store(job.result, job.dtype, place(job.strides), sum);
+  store_as(DType(job.dtype), job.result, place(job.strides), sum);
 }
 
 __global__ void __launch_bounds__(kThreads) fold_weights_kernel(const RefoldParams p) {
@@ -130,13 +155,6 @@ __global__ void __launch_bounds__(kThreads) fold_weights_kernel(const RefoldPara
       fold_element(job, i, p.overflowed);
     }
   }
-}
-
-}  // namespace
-
-void launch_refold(const RefoldParams& params, cudaStream_t stream) {
-  launch_early<sample_weights_kernel>({dim3(params.watched_count), dim3(kThreads)}, stream, params);
-  launch_early<fold_weights_kernel>({dim3(multiprocessors()), dim3(kThreads)}, stream, params);
 }
 
 }  // namespace fusedconv

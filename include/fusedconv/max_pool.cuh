@@ -1,27 +1,31 @@
 // Channels-last max pooling. A thread owns 16 bytes of one output pixel. Overlapping windows meet
 // in the caches, so device memory sees the input and the output once. For training it also writes
 // one byte an output, where PyTorch writes eight.
+#pragma once
+
 #include "fusedconv/vector.cuh"
 
 namespace fusedconv {
-namespace {
 
 constexpr int kThreads = 256;
 
 // A NaN wins, as in PyTorch.
 template <class T, int N>
 __device__ __forceinline__ void keep_larger(Pack<T, N>& best, const Pack<T, N>& other) {
+#if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(T) == 2) {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-    auto pairs = bit_cast<Pack<Pair, N / 2>>(best);
-    const auto others = bit_cast<Pack<Pair, N / 2>>(other);
+    auto pairs = bit_cast<Words<T, N>>(best);
+    const auto others = bit_cast<Words<T, N>>(other);
 #pragma unroll
-    for (int i = 0; i < N / 2; ++i) pairs[i] = __hmax2_nan(pairs[i], others[i]);
+    for (int i = 0; i < N / 2; ++i) pairs[i] = larger<T>(pairs[i], others[i]);
     best = bit_cast<Pack<T, N>>(pairs);
-  } else {
+    return;
+  }
+#endif
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      best[i] = other[i] > best[i] || isnan(other[i]) ? other[i] : best[i];
+  for (int i = 0; i < N; ++i) {
+    const Acc<T> value = other[i];
+    if (value > static_cast<Acc<T>>(best[i]) || isnan(value)) best[i] = other[i];
   }
 }
 
@@ -41,14 +45,6 @@ struct Places {
   int64_t count;
   Divisor per_pixel, per_row, per_image;
 
-  template <class T>
-  static Places of(const MaxPoolParams& p, int height, int width) {
-    const int64_t packs = p.channels / (16 / sizeof(T));
-    return {p.batch * height * width * packs, Divisor(packs), Divisor(width), Divisor(height)};
-  }
-
-  unsigned blocks() const { return grid_size(ceil_div(count, kThreads)); }
-
   __device__ __forceinline__ Place mine() const {
     const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
     int64_t pack, column, row;
@@ -58,13 +54,25 @@ struct Places {
   }
 };
 
+// For an aligned tensor whose pixels are multiples of 16 bytes. In the backward pass x is the
+// output's gradient and y the input's.
+struct MaxPoolParams {
+  const void* x;
+  void* y;
+  uint8_t* taps;  // Each maximum's place in its window, row by row.
+  int channels, in_h, in_w, out_h, out_w;
+  int kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w;
+  Places places;  // Of y.
+  Divisor by_stride_h, by_stride_w;
+};
+
 // Window is the side of a square window, or 0 for any other.
 template <class T, int Window, bool KeepTaps>
 __global__ void __launch_bounds__(kThreads)
-    max_pool_kernel(const MaxPoolParams p, const Places places) {
+    max_pool_kernel(const MaxPoolParams p) {
   constexpr int N = 16 / sizeof(T);
-  const Place at = places.mine();
-  if (at.index >= places.count) return;
+  const Place at = p.places.mine();
+  if (at.index >= p.places.count) return;
   const T* x = static_cast<const T*>(p.x) + at.image * p.in_h * p.in_w * p.channels + at.pack * N;
   const int top = at.row * p.stride_h - p.pad_h, left = at.column * p.stride_w - p.pad_w;
 
@@ -106,15 +114,14 @@ __global__ void __launch_bounds__(kThreads)
 // With Overlaps above 0, no more than that many lie over it along either axis.
 template <class T, int Overlaps>
 __global__ void __launch_bounds__(kThreads)
-    max_pool_grad_kernel(const MaxPoolParams p, const Places places, const Divisor stride_h,
-                         const Divisor stride_w) {
+    max_pool_grad_kernel(const MaxPoolParams p) {
   constexpr int N = 16 / sizeof(T);
-  const Place at = places.mine();
-  if (at.index >= places.count) return;
+  const Place at = p.places.mine();
+  if (at.index >= p.places.count) return;
   const int h = at.row + p.pad_h, w = at.column + p.pad_w;
   Pack<Acc<T>, N> sum{};
-  const int last_row = min(stride_h.divide_small(h), p.out_h - 1);
-  const int last_column = min(stride_w.divide_small(w), p.out_w - 1);
+  const int last_row = min(p.by_stride_h.divide_small(h), p.out_h - 1);
+  const int last_column = min(p.by_stride_w.divide_small(w), p.out_w - 1);
   const int64_t last =
       ((at.image * p.out_h + last_row) * p.out_w + last_column) * p.channels + at.pack * N;
   // The pixel's place in the window that lies this many before the last, or -1 if it is outside.
@@ -156,36 +163,6 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   store_pack(static_cast<T*>(p.y) + at.index * N, convert<T>(sum));
-}
-
-}  // namespace
-
-void launch_max_pool(const MaxPoolParams& p, cudaStream_t stream) {
-  dispatch_dtype(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const Places places = Places::of<T>(p, p.out_h, p.out_w);
-    const int window = p.kernel_h == p.kernel_w ? p.kernel_h : 0;
-    dispatch_bool(p.taps != nullptr, [&](auto keep) {
-      constexpr bool kKeep = decltype(keep)::value;
-      const auto kernel = window == 3   ? max_pool_kernel<T, 3, kKeep>
-                          : window == 2 ? max_pool_kernel<T, 2, kKeep>
-                                        : max_pool_kernel<T, 0, kKeep>;
-      kernel<<<places.blocks(), kThreads, 0, stream>>>(p, places);
-    });
-  });
-  check(cudaGetLastError(), "launching the max-pool kernel");
-}
-
-void launch_max_pool_grad(const MaxPoolParams& p, cudaStream_t stream) {
-  dispatch_dtype(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const Places places = Places::of<T>(p, p.in_h, p.in_w);
-    const bool overlaps_once = p.kernel_h <= 2 * p.stride_h && p.kernel_w <= 2 * p.stride_w;
-    (overlaps_once ? max_pool_grad_kernel<T, 2>
-                   : max_pool_grad_kernel<T, 0>)<<<places.blocks(), kThreads, 0, stream>>>(
-        p, places, Divisor(p.stride_h), Divisor(p.stride_w));
-  });
-  check(cudaGetLastError(), "launching the max-pool gradient kernel");
 }
 
 }  // namespace fusedconv

@@ -53,7 +53,7 @@ class Window {
   }
 
  private:
-  using Granule = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+  using Granule = conditional_t<sizeof(T) == 2, uint2, uint4>;
   static constexpr int kGranuleWords = sizeof(Granule) / 4;
   static constexpr int kWords = kSpan / kGranule * kGranuleWords;
 

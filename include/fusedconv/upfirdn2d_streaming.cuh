@@ -4,16 +4,15 @@
 // the sums of all the output rows that it reaches, and writes those that are complete. Device
 // memory sees the input once, plus the rows that two strips share, and the output once. Neighbours'
 // columns come from L1, and prefetching into L2 hides the latency without holding registers.
-#include <algorithm>
+
+#pragma once
 
 #include "fusedconv/polyphase.cuh"
 #include "fusedconv/row_access.cuh"
 
 namespace fusedconv {
-namespace {
 
 constexpr int kThreads = 128;
-constexpr int64_t kEnoughThreads = 128 * 1024;
 
 // Depth is how many channels a thread has: 1 in NCHW, all 3 of channels-last RGB, or else 4.
 template <int Up, int Down, int Taps, bool Separable, int Depth, int Columns>
@@ -23,8 +22,6 @@ struct Shape {
   static constexpr int kInputs = ((Columns - 1) * Down + Taps - 1) / Up + 1;
   static constexpr int kOwnInputs = Columns * Down / Up;
   static constexpr int kOpenRows = Taps / Down;
-  // In steps. Long filters share many rows between strips; short ones gain from more threads.
-  static constexpr int kTallestStrip = Separable ? 64 : Up * Down == 1 ? 32 : 16;
   static_assert((Up == 1 || Down == 1) && Taps % (Up * Down) == 0 && Columns % Up == 0);
 };
 
@@ -42,6 +39,11 @@ struct Strips {
   bool aligned_rows;
 };
 
+struct StreamingParams {
+  UpfirdnParams problem;
+  Strips strips;
+};
+
 // Reads the input rows of one thread.
 template <class T, class S>
 class Source {
@@ -53,7 +55,7 @@ class Source {
     offset_ = plane + top * p.x_strides.h + left * pixel_stride();
 #pragma unroll
     for (int i = 0; i < S::kInputs; ++i) {
-      inside_ |= static_cast<unsigned>(left) + i < p.columns.in ? 1u << i : 0;
+      inside_ |= static_cast<unsigned>(left) + i < p.columns.size ? 1u << i : 0;
     }
     // A shuffle with itself: otherwise the assembler saves a register by redoing this for each row.
     inside_ = __shfl_sync(~0u, inside_, threadIdx.x % kWarpSize);
@@ -86,13 +88,13 @@ class Source {
 
  private:
   __device__ int64_t pixel_stride() const { return S::kDepth == 4 ? p_.x_strides.w : S::kDepth; }
-  __device__ bool has_row(int d) const { return static_cast<unsigned>(row_) + d < p_.rows.in; }
+  __device__ bool has_row(int d) const { return static_cast<unsigned>(row_) + d < p_.rows.size; }
   __device__ const T* at(int d, int i) const {
     return static_cast<const T*>(p_.x) + offset_ + d * p_.x_strides.h + i * pixel_stride();
   }
 
   __device__ __forceinline__ void load_pixels(Row (&rows)[S::kDown]) const {
-    using Pixel = std::conditional_t<sizeof(T) == 2, uint2, uint4>;
+    using Pixel = conditional_t<sizeof(T) == 2, uint2, uint4>;
 #pragma unroll
     for (int d = 0; d < S::kDown; ++d) {
       const unsigned inside = has_row(d) ? inside_ : 0;
@@ -186,7 +188,9 @@ __device__ __forceinline__ void store_row(T* y, const Pack<T, N>& values, Lanes 
 
 template <class T, class S>
 __global__ void __launch_bounds__(kThreads)
-    upfirdn2d_streaming_kernel(const __grid_constant__ UpfirdnParams p, const Strips strips) {
+    upfirdn2d_streaming_kernel(const __grid_constant__ StreamingParams all) {
+  const UpfirdnParams& p = all.problem;
+  const Strips& strips = all.strips;
   constexpr int N = S::kColumns * S::kDepth;
   // Spare threads repeat the last one's reads, because a warp stores together.
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
@@ -216,7 +220,7 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned rows =
       thread < strips.threads ? min(top + strips.height, p.rows.out) - first_row : 0;
   const unsigned adjacent =
-      __ballot_sync(~0u, across + 1 < strips.across.value() && thread < strips.threads) & ~0u >> 1;
+      __ballot_sync(~0u, across + 1 < strips.across.value && thread < strips.threads) & ~0u >> 1;
   // sums[j] belongs to the output row `top + step * kUp - j`.
   Pack<float, N> sums[S::kOpenRows] = {};
   int row = top - (S::kOpenRows - 1);
@@ -258,84 +262,6 @@ __global__ void __launch_bounds__(kThreads)
                       strips.aligned_rows, adjacent);
     }
   }
-}
-
-template <class T, class S>
-bool launch(const UpfirdnParams& p, cudaStream_t stream) {
-  const auto origin = [](const Axis& axis) { return -((-axis.pad % S::kUp + S::kUp) % S::kUp); };
-  const int top = origin(p.rows), left = origin(p.columns);
-  const int64_t across = ceil_div(p.columns.out - left, S::kColumns);
-  const int64_t per_strip = p.batch * p.channels / S::kDepth * across;
-
-  // Tall strips share fewer rows; short ones fill the GPU when the tensor is small.
-  int64_t height = S::kTallestStrip * S::kUp;
-  while (height > 4 * S::kUp && per_strip * ceil_div(p.rows.out, height) < kEnoughThreads)
-    height /= 2;
-  height =
-      ceil_div(ceil_div(p.rows.out - top, ceil_div(p.rows.out - top, height)), S::kUp) * S::kUp;
-  const int64_t down = ceil_div(p.rows.out - top, height);
-
-  const Strides& s = p.x_strides;
-  const Strips strips{Divisor(ceil_div(p.channels, 4)),
-                      Divisor(across),
-                      Divisor(down),
-                      Divisor(p.channels),
-                      per_strip * down,
-                      1 + (p.batch - 1) * s.n + (p.channels - 1) * s.c + (p.rows.in - 1) * s.h +
-                          (p.columns.in - 1) * s.w,
-                      top,
-                      left,
-                      static_cast<int>(height),
-                      static_cast<int>(ceil_div(height + S::kOpenRows - 1, S::kUp)),
-                      left == 0 && p.columns.out % S::kColumns == 0};
-  upfirdn2d_streaming_kernel<T, S>
-      <<<grid_size(ceil_div(strips.threads, kThreads)), kThreads, 0, stream>>>(p, strips);
-  return true;
-}
-
-// How many channels a thread can take, or 0 if the strides suit no way of reading.
-template <class T>
-int depth_for(const UpfirdnParams& p) {
-  const Strides &x = p.x_strides, &y = p.y_strides;
-  if (x.w == 1 && y.w == 1) return 1;
-  if (x.c != 1 || y.w != p.channels) return 0;
-  if (p.channels == 3 && x.w == 3) return 3;
-  const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(p.x) / sizeof(T));
-  return (p.channels | x.n | x.h | x.w | first) % 4 == 0 ? 4 : 0;
-}
-
-// The last three arguments are a thread's columns at each depth, or 0 for no such kernel.
-template <class T, int Up, int Down, int Taps, bool Separable, int Planar, int Rgb, int Deep>
-bool try_filter(const UpfirdnParams& p, cudaStream_t stream) {
-  const auto fits = [](const Axis& a) { return a.up == Up && a.down == Down && a.taps == Taps; };
-  if (p.separable != Separable || !fits(p.rows) || !fits(p.columns)) return false;
-  const int depth = depth_for<T>(p);
-  if (depth == 1) return launch<T, Shape<Up, Down, Taps, Separable, 1, Planar>>(p, stream);
-  if constexpr (Rgb > 0 && Deep > 0) {
-    if (depth == 3) return launch<T, Shape<Up, Down, Taps, Separable, 3, Rgb>>(p, stream);
-    if (depth == 4) return launch<T, Shape<Up, Down, Taps, Separable, 4, Deep>>(p, stream);
-  }
-  return false;
-}
-
-}  // namespace
-
-bool launch_upfirdn2d_streaming(const UpfirdnParams& p, cudaStream_t stream) {
-  bool launched = false;
-  dispatch_dtype(p.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    constexpr int kWide = 16 / sizeof(T);
-    if constexpr (sizeof(T) <= 4) {
-      launched = try_filter<T, 1, 1, 4, false, kWide, 4, 2>(p, stream) ||
-                 try_filter<T, 2, 1, 4, false, kWide, 4, 2>(p, stream) ||
-                 try_filter<T, 1, 2, 4, false, kWide / 2, 2, 1>(p, stream) ||
-                 try_filter<T, 2, 1, 12, true, kWide, 2, 2>(p, stream) ||
-                 try_filter<T, 1, 2, 12, true, 4, 2, 2>(p, stream) ||
-                 try_filter<T, 4, 1, 24, true, 4, 0, 0>(p, stream) ||
-                 try_filter<T, 1, 4, 24, true, 2, 0, 0>(p, stream);
-    }
-  });
-  return launched;
 }
 
 }  // namespace fusedconv

@@ -2,17 +2,16 @@
 // A block takes a tile of outputs in 4 or 16 consecutive planes, and a thread one pixel of four
 // planes at a time. The input tile is read once, and a separable filter's first pass stays in
 // shared memory.
-#include <algorithm>
+
+#pragma once
 
 #include "fusedconv/polyphase.cuh"
 
 namespace fusedconv {
-namespace {
 
 constexpr int kThreads = 256;
 constexpr int kPlanes = 4;
 constexpr int kMostGroups = 4;
-constexpr int64_t kSharedBytes = 47 * 1024;
 
 // `groups` is how many sets of kPlanes the block has; they lie innermost in shared memory.
 struct Tile {
@@ -24,9 +23,11 @@ struct Indexing {
   Divisor plane_sets, across, down, channels;  // Among blocks.
 };
 
-int64_t samples_under(const Axis& axis, int outputs) {
-  return ceil_div(int64_t{outputs - 1} * axis.down + axis.taps, axis.up);
-}
+struct TiledParams {
+  UpfirdnParams problem;
+  Tile tile;
+  Indexing by;
+};
 
 // Sums the taps from `tap` on, every `up`-th, over samples that lie `step` apart.
 template <class F>
@@ -43,7 +44,10 @@ __device__ __forceinline__ void accumulate(Pack<F, kPlanes>& sum, const Pack<F, 
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    upfirdn2d_tiled_kernel(const UpfirdnParams p, const Tile tile, const Indexing by) {
+    upfirdn2d_tiled_kernel(const TiledParams all) {
+  const UpfirdnParams& p = all.problem;
+  const Tile& tile = all.tile;
+  const Indexing& by = all.by;
   using F = Acc<T>;
   using Pixel = Pack<F, kPlanes>;
   extern __shared__ uint4 shared[];
@@ -57,7 +61,7 @@ __global__ void __launch_bounds__(kThreads)
   int64_t set, across, down;
   const int64_t sets_before =
       by.down.divide(by.across.divide(by.plane_sets.divide(blockIdx.x, set), across), down);
-  const int64_t first_plane = (sets_before * by.plane_sets.value() + set) * tile.groups * kPlanes;
+  const int64_t first_plane = (sets_before * by.plane_sets.value + set) * tile.groups * kPlanes;
   if (first_plane >= p.batch * p.channels) return;
   if (threadIdx.x < tile.groups * kPlanes) {
     int64_t channel;
@@ -75,7 +79,7 @@ __global__ void __launch_bounds__(kThreads)
   const int top = phase_of(p.rows, out_top).sample, left = phase_of(p.columns, out_left).sample;
   // Calls body(index, row, column) for this thread's share of a rectangle.
   const auto for_each_pixel = [&](int height, const Divisor& width, auto&& body) {
-    const int columns = width.value();
+    const int columns = width.value;
 #pragma unroll 2
     for (int i = threadIdx.x; i < height * columns * tile.groups; i += kThreads) {
       const int pixel = by.groups.divide_small(i), row = width.divide_small(pixel);
@@ -85,7 +89,7 @@ __global__ void __launch_bounds__(kThreads)
 
   for_each_pixel(tile.in_h, by.in_w, [&](int i, int row, int column) {
     const unsigned h = static_cast<unsigned>(top) + row, w = static_cast<unsigned>(left) + column;
-    const bool inside = h < p.rows.in && w < p.columns.in;
+    const bool inside = h < p.rows.size && w < p.columns.size;
     const T* x = static_cast<const T*>(p.x) + h * p.x_strides.h + w * p.x_strides.w;
     Pack<T, kPlanes> values;
 #pragma unroll
@@ -129,50 +133,6 @@ __global__ void __launch_bounds__(kThreads)
       if (x_offset[j] >= 0) y[y_offsets[group * kPlanes + j]] = T(sum[j] * static_cast<F>(p.gain));
     }
   });
-}
-
-template <class T>
-bool launch(const UpfirdnParams& p, cudaStream_t stream) {
-  const bool interleaved = p.y_strides.c == 1 && p.channels > kPlanes;
-  Tile tile{interleaved ? kMostGroups : 1, std::min(p.rows.out, 32), std::min(p.columns.out, 32)};
-  double bytes;  // A product of two spans may not fit in 64 bits.
-  while (true) {
-    const double in_h = samples_under(p.rows, tile.out_h);
-    const double in_w = samples_under(p.columns, tile.out_w);
-    const double pixels = in_h * (in_w + (p.separable ? tile.out_w : 0)) * tile.groups;
-    bytes = (pixels * kPlanes + filter_size(p)) * sizeof(Acc<T>);
-    if (bytes <= kSharedBytes) break;
-    if (tile.groups > 1 && tile.out_h * tile.out_w <= 64) {
-      tile.groups /= 2;
-    } else if (tile.out_h * tile.out_w <= 16) {
-      return false;
-    } else {
-      int& side = tile.out_h >= tile.out_w ? tile.out_h : tile.out_w;
-      side = (side + 1) / 2;
-    }
-  }
-  tile.in_h = samples_under(p.rows, tile.out_h);
-  tile.in_w = samples_under(p.columns, tile.out_w);
-
-  const int64_t across = ceil_div(p.columns.out, tile.out_w);
-  const int64_t down = ceil_div(p.rows.out, tile.out_h);
-  const int64_t sets = ceil_div(p.batch * p.channels, tile.groups * kPlanes);
-  const int64_t side_by_side = interleaved ? ceil_div(p.channels, tile.groups * kPlanes) : 1;
-  const Indexing indexing{Divisor(tile.groups),  Divisor(tile.in_w), Divisor(tile.out_w),
-                          Divisor(side_by_side), Divisor(across),    Divisor(down),
-                          Divisor(p.channels)};
-  const int64_t blocks = ceil_div(sets, side_by_side) * side_by_side * across * down;
-  upfirdn2d_tiled_kernel<T>
-      <<<grid_size(blocks), kThreads, static_cast<size_t>(bytes), stream>>>(p, tile, indexing);
-  return true;
-}
-
-}  // namespace
-
-bool launch_upfirdn2d_tiled(const UpfirdnParams& p, cudaStream_t stream) {
-  bool launched = false;
-  dispatch_dtype(p.dtype, [&](auto zero) { launched = launch<decltype(zero)>(p, stream); });
-  return launched;
 }
 
 }  // namespace fusedconv

@@ -1,54 +1,13 @@
-// Wide memory accesses, index division and dtype dispatch: the ground under every kernel.
+// Wide memory accesses and index division: the ground under every kernel.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
-#include <type_traits>
 
-#include "fusedconv/kernels.h"
-#include "fusedconv/runtime.h"
+#include "fusedconv/types.cuh"
 
 namespace fusedconv {
 
 constexpr int kWarpSize = 32;
-
-// The type that arithmetic on T is done in.
-template <class T>
-using Acc = std::conditional_t<std::is_same_v<T, double>, double, float>;
-
-template <class T>
-constexpr DType kDTypeOf = std::is_same_v<T, __half>          ? DType::kHalf
-                           : std::is_same_v<T, __nv_bfloat16> ? DType::kBFloat16
-                           : std::is_same_v<T, float>         ? DType::kFloat
-                                                              : DType::kDouble;
-
-// Calls body(T{}) for the floating type that `dtype` names.
-template <class Body>
-void dispatch_dtype(DType dtype, Body&& body) {
-  switch (dtype) {
-    case DType::kHalf:
-      return body(__half{});
-    case DType::kBFloat16:
-      return body(__nv_bfloat16{});
-    case DType::kFloat:
-      return body(float{});
-    case DType::kDouble:
-      return body(double{});
-    default:
-      throw std::invalid_argument("fusedconv: not a floating dtype");
-  }
-}
-
-template <class Body>
-void dispatch_bool(bool value, Body&& body) {
-  value ? body(std::true_type{}) : body(std::false_type{});
-}
-
-inline unsigned grid_size(int64_t blocks) {
-  if (blocks > INT32_MAX) throw std::invalid_argument("fusedconv: the tensor is too large");
-  return static_cast<unsigned>(blocks);
-}
 
 // The largest power of two that divides `bytes`, up to the widest access.
 constexpr size_t natural_alignment(size_t bytes) {
@@ -78,16 +37,11 @@ struct alignas(natural_alignment(sizeof(T) * N)) Pack {
 template <class To, class From, int N>
 __device__ __forceinline__ Pack<To, N> convert(const Pack<From, N>& from) {
   Pack<To, N> to;
-  if constexpr (std::is_same_v<From, float> && sizeof(To) == 2 && N % 2 == 0) {
+  if constexpr (is_same_v<From, float> && sizeof(To) == 2 && N % 2 == 0) {
     // One instruction rounds two values.
 #pragma unroll
-    for (int i = 0; i < N; i += 2) {
-      if constexpr (std::is_same_v<To, __half>) {
-        reinterpret_cast<__half2&>(to[i]) = __floats2half2_rn(from[i], from[i + 1]);
-      } else {
-        reinterpret_cast<__nv_bfloat162&>(to[i]) = __floats2bfloat162_rn(from[i], from[i + 1]);
-      }
-    }
+    for (int i = 0; i < N; i += 2)
+      reinterpret_cast<uint32_t&>(to[i]) = round_pair<To>(from[i], from[i + 1]);
   } else {
 #pragma unroll
     for (int i = 0; i < N; ++i) to[i] = static_cast<To>(from[i]);
@@ -102,7 +56,9 @@ struct Lanes {
 };
 
 // In place of Lanes, where a pack is known to be whole and aligned.
-struct AllLanes {};
+struct AllLanes {
+  __device__ bool contains(int) const { return true; }
+};
 
 template <int N>
 __device__ __forceinline__ Lanes lanes_before(int64_t index, int64_t end) {
@@ -118,7 +74,7 @@ __device__ __forceinline__ bool is_whole_pack(const T* at, Lanes lanes) {
 // The same bytes as machine words, which the compiler keeps packed in registers and moves whole.
 template <class T, int N>
 using Words =
-    std::conditional_t<sizeof(T) * N % 4 == 0, Pack<uint32_t, (sizeof(T) * N + 3) / 4>, Pack<T, N>>;
+    conditional_t<sizeof(T) * N % 4 == 0, Pack<uint32_t, (sizeof(T) * N + 3) / 4>, Pack<T, N>>;
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
@@ -175,8 +131,8 @@ __device__ __forceinline__ void store_pack(T* at, const Pack<T, N>& pack, Lanes 
 // For a few values whose floating type is known only at run time.
 template <class F>
 __device__ __forceinline__ void store_as(DType dtype, void* data, int64_t index, F value) {
-  if (dtype == DType::kHalf) static_cast<__half*>(data)[index] = value;
-  if (dtype == DType::kBFloat16) static_cast<__nv_bfloat16*>(data)[index] = value;
+  if (dtype == DType::kHalf) static_cast<Half*>(data)[index] = value;
+  if (dtype == DType::kBFloat16) static_cast<BFloat16*>(data)[index] = value;
   if (dtype == DType::kFloat) static_cast<float*>(data)[index] = value;
   if (dtype == DType::kDouble) static_cast<double*>(data)[index] = value;
 }
@@ -191,42 +147,31 @@ __device__ __forceinline__ F warp_sum(F value) {
 }
 
 // Division by a number known at launch: a multiply and a shift while the dividend is below 2^31.
-class Divisor {
- public:
-  explicit Divisor(int64_t value) : value_(value) {
-    if (value > INT32_MAX) return;
-    while ((int64_t{1} << shift_) < value) ++shift_;
-    magic_ = static_cast<uint32_t>((((uint64_t{1} << shift_) - value) << 32) / value + 1);
-  }
-
-  __host__ __device__ int64_t value() const { return value_; }
+struct Divisor {
+  int64_t value;
+  uint32_t magic, shift;
 
   // For dividends and divisors that are both known to be below 2^31.
   __device__ __forceinline__ int divide_small(int n) const {
-    return (__umulhi(n, magic_) + static_cast<uint32_t>(n)) >> shift_;
+    return (__umulhi(n, magic) + static_cast<uint32_t>(n)) >> shift;
   }
 
   __device__ __forceinline__ int divide_small(int n, int& remainder) const {
     const int quotient = divide_small(n);
-    remainder = n - quotient * static_cast<int>(value_);
+    remainder = n - quotient * static_cast<int>(value);
     return quotient;
   }
 
   __device__ __forceinline__ int64_t divide(int64_t n, int64_t& remainder) const {
-    if ((n | value_) >> 31 == 0) {
+    if ((n | value) >> 31 == 0) {
       const int quotient = divide_small(static_cast<int>(n));
-      remainder = static_cast<int>(n) - quotient * static_cast<int>(value_);
+      remainder = static_cast<int>(n) - quotient * static_cast<int>(value);
       return quotient;
     }
-    const int64_t quotient = static_cast<uint64_t>(n) / static_cast<uint64_t>(value_);
-    remainder = n - quotient * value_;
+    const int64_t quotient = static_cast<uint64_t>(n) / static_cast<uint64_t>(value);
+    remainder = n - quotient * value;
     return quotient;
   }
-
- private:
-  int64_t value_;
-  uint32_t magic_ = 0;
-  uint32_t shift_ = 0;
 };
 
 }  // namespace fusedconv

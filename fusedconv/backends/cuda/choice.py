@@ -6,7 +6,7 @@ FUSED = "fused"  # One cuDNN graph.
 SPLIT = "split"  # A bare cuDNN convolution, then the epilogue kernel.
 TORCH = "torch"  # PyTorch's convolution, then the epilogue kernel.
 APART = "apart"  # Neighbouring layers, each in its own best way.
-# Our kernels in csrc/hopper.
+# Our kernels in include/fusedconv/hopper.
 OWN = WIDE, CLUSTER, HALO, STEM = "wide", "cluster", "halo", "stem"
 KINDS = (FUSED, SPLIT, TORCH, APART, *OWN)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from fusedconv.backends.cuda.cache_folder import default_folder
 from fusedconv.backends.cuda.choice import Choice
-from fusedconv.backends.cuda.tuning.disk_cache import DiskCache, default_folder
+from fusedconv.backends.cuda.tuning.disk_cache import DiskCache
 from fusedconv.backends.cuda.tuning.joined import JoinedSearch
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.cuda.tuning.tuner import Selection, Tuner

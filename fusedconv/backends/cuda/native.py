@@ -4,14 +4,15 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from fusedconv import torch_private
 from fusedconv.backends.cuda.cudnn import gate
+from fusedconv.backends.cuda.jit import compiler, nvrtc
 
-# Numbered as in include/fusedconv/types.h.
+# Numbered as in include/fusedconv/types.cuh and csrc/types.h.
 DTYPE_CODES = {
     torch.float16: 0,
     torch.bfloat16: 1,
@@ -25,6 +26,8 @@ current_stream = torch_private.current_stream
 _current_device, _empty_here = torch_private.current_device, torch_private.empty_on_current_device
 
 _REINSTALL = "reinstall fusedconv with pip's -v, which shows what the build could not find"
+_MEND_NVRTC = "reinstall PyTorch, which brings it"
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Unavailable(RuntimeError):
@@ -35,34 +38,33 @@ class OldCudnn(Unavailable):
     """The one cause that the import has already warned of."""
 
 
+class KernelFailure(RuntimeError):
+    """One kernel cannot be had, and the user has been warned. The caller takes another way."""
+
+
 def _import(name: str) -> Any:
     if torch.version.cuda is None:
         raise Unavailable("this PyTorch is not built for CUDA; install one that is")
-    cuda_major = int(torch.version.cuda.split(".")[0])
-    remedy = f"set FUSEDCONV_CUDA_HOME to a CUDA {cuda_major} toolkit and {_REINSTALL}"
     try:
-        module = importlib.import_module(f"fusedconv.{name}")
+        return importlib.import_module(f"fusedconv.{name}")
     except ModuleNotFoundError:
-        raise Unavailable(f"fusedconv.{name} was not built; {remedy}") from None
+        raise Unavailable(f"fusedconv.{name} was not built; {_REINSTALL}") from None
     except ImportError as error:
-        raise Unavailable(f"fusedconv.{name} does not load ({error}); {remedy}") from None
-    if module.cuda_version // 1000 != cuda_major:
-        raise Unavailable(
-            f"fusedconv was built for CUDA {module.cuda_version // 1000} and PyTorch for CUDA "
-            f"{torch.version.cuda}; {remedy}"
-        )
-    return module
+        raise Unavailable(f"fusedconv.{name} does not load ({error}); {_REINSTALL}") from None
 
 
 def load_kernels(device: int) -> Any:
     module = _import("_kernels")
-    if not module.runs_on(device):
-        major, minor = torch.cuda.get_device_capability(device)
+    if (capability := torch.cuda.get_device_capability(device)) < compiler.OLDEST:
         raise Unavailable(
-            f"fusedconv was built for compute capability {module.architectures} and this GPU has "
-            f"{major}.{minor}; if that is 8.0 or later, add it to TORCH_CUDA_ARCH_LIST and "
-            "reinstall"
+            "the kernels need compute capability {}.{} and this GPU has {}.{}; use a newer one".format(
+                *compiler.OLDEST, *capability
+            )
         )
+    try:
+        nvrtc.version()
+    except nvrtc.CompileError as error:
+        raise Unavailable(f"the compiler NVRTC does not load ({error}); {_MEND_NVRTC}") from None
     return module
 
 
@@ -103,6 +105,37 @@ def is_strict() -> bool:
 
 
 _warned: set[str] = set()
+
+
+def kernel_failure(kernel: str, error: Exception) -> RuntimeError:
+    """The exception to raise. It warns of the first such kernel alone."""
+    lines = str(error).splitlines()
+    cause = next((line for line in lines if "error" in line), lines[0]).strip().rstrip(".")
+    reason = (
+        f"the kernel {kernel.partition('<')[0]} could not be compiled and loaded ({cause}). If the "
+        f"compiler NVRTC is damaged, {_MEND_NVRTC}; otherwise update NVIDIA's driver or fusedconv"
+    )
+    if is_strict():
+        return RuntimeError(f"FUSEDCONV_STRICT forbids a fallback, but {reason}.")
+    if "a kernel" not in _warned:
+        _warned.add("a kernel")
+        warnings.warn(f"fusedconv is falling back on cuDNN or PyTorch: {reason}.", stacklevel=2)
+    return KernelFailure(reason)
+
+
+def or_else(plain: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Calls `plain` with the same arguments if the decorated function's kernel cannot be had."""
+
+    def decorate(function: Any) -> Any:
+        def either(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                return function(*arguments, **keywords)
+            except KernelFailure:
+                return plain(*arguments, **keywords)
+
+        return either
+
+    return decorate
 
 
 class PerDevice(dict[int, Any]):

@@ -10,35 +10,27 @@ from torch import Tensor
 from fusedconv.backends import gradient_nodes as plain
 from fusedconv.backends.cuda import conv, native
 from fusedconv.backends.cuda.choice import FOLLOWER, POOL, SHORTCUT, TORCH
-from fusedconv.backends.cuda.kernels import batch_norm, elementwise, hopper, images, weights
+from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
+from fusedconv.backends.cuda.kernels import batch_norm, elementwise, images, weights
+from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
+from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
+from fusedconv.backends.cuda.problems import (
+    forward_problem,
+    joined_problem_of,
+    problem_of,
+    specs_of,
+)
 from fusedconv.backends.cuda.tuning import joined
 from fusedconv.backends.nodes import Kernel
-from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem, JoinedProblem
+from fusedconv.backends.problem import ConvProblem
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import dense_strides
-from fusedconv.graph.values import TensorSpec
-
-# A problem remembers its runner, so equal layers and later plans share one.
-conv_problem = functools.lru_cache(1024)(ConvProblem)
-joined_problem = functools.lru_cache(256)(JoinedProblem)
+from fusedconv.graph.values import TensorSpec, describe
 
 
-def _problem(op: ops.Conv, specs: Any, result: TensorSpec) -> ConvProblem:
-    geometry = op.stride, op.padding, op.dilation, op.groups
-    shape: Any = result.shape
-    described = result.dtype, shape, op.channels_last
-    return conv_problem(
-        *specs, *geometry, op.activation, *described, feeds_norm=op.feeds_norm, is_placed=True
-    )
-
-
-def _specs(node: Node) -> list[Any]:
-    return [value and value.spec for value in node.inputs]
-
-
-def _problem_of(node: Any) -> Any:
-    return node and _problem(node.op, _specs(node), node.result.spec)
+def _gpu(node: Node) -> Gpu:
+    return gpu_of(next(filter(None, node.inputs)).spec.device.index)
 
 
 def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[Any, Any, Any, Any]:
@@ -47,9 +39,8 @@ def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[A
     if device.type != "cuda":  # The reference gains nothing, but then runs the plan that a GPU may.
         return None, shortcut, follower, pool
     if native.runs_on(device):
-        parts = map(_problem_of, (main, shortcut, follower))
-        problem = joined_problem(*parts, pool and pool.op.window)
-        if any(joined.own_choices(problem)):
+        problem = joined_problem_of(main, shortcut, follower, pool)
+        if any(joined.own_choices(_gpu(main), problem)):
             selection = conv.select(problem, device, tune=True)
             pairs = zip((shortcut, follower, pool), (SHORTCUT, FOLLOWER, POOL), strict=True)
             kept = [node if selection.choice.joins & bit else None for node, bit in pairs]
@@ -60,8 +51,8 @@ def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[A
 def moments_of(tune: bool, node: Node) -> TensorSpec | None:
     """See `passes.statistics.MomentsOf`."""
     device = node.result.spec.device
-    runner = conv.select(_problem_of(node), device, tune).runner if native.runs_on(device) else None
-    return runner.moments if isinstance(runner, hopper.HopperRunner) else None
+    runner = conv.select(problem_of(node), device, tune).runner if native.runs_on(device) else None
+    return runner.moments if isinstance(runner, HopperRunner) else None
 
 
 def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> Kernel | None:
@@ -80,42 +71,36 @@ def _conv(node: Node, op: ops.Conv, tune: bool) -> Kernel | None:
             return runner(*operands, into=places[0], next_into=places[1])
         return runner(*operands, into=places[0])
 
-    return _convolution(_problem_of(node), tune, run)
+    return _convolution(problem_of(node), tune, run)
 
 
 def _data_grad(node: Node, op: ops.DataGrad, tune: bool) -> Kernel | None:
-    dy, weight, addend, gate = _specs(node)
-    forward = _problem(op.conv, (node.result.spec, weight, None, None, None, None), dy)
-
     def run(runner: Any, operands: list[Any], places: list[Any]) -> Tensor:
         return runner(*operands[:2], None, None, *operands[2:], into=places[0])
 
-    return _convolution(forward.gradient(DATA_GRAD, bool(addend), bool(gate)), tune, run)
+    return _convolution(problem_of(node), tune, run)
 
 
 def _weight_grad(node: Node, op: ops.WeightGrad, tune: bool) -> Kernel | None:
-    x, dy = _specs(node)
-    forward = _problem(op.conv, (x, node.result.spec, None, None, None, None), dy)
-
     def run(runner: Any, operands: list[Any], places: list[Any]) -> Tensor:
         return runner(*operands, None, None, None, None, into=places[0])
 
-    return _convolution(forward.gradient(WEIGHT_GRAD), tune, run)
+    return _convolution(problem_of(node), tune, run)
 
 
 def _joined(node: Node, op: ops.Joined, tune: bool) -> Kernel:
-    x, weight, bias, other, shortcut_weight, next_weight, next_bias = _specs(node)
+    x, weight, bias, other, shortcut_weight, next_weight, next_bias = specs_of(node)
     shape = x.shape[0], weight.shape[0], *op.size
     y = node.result.spec._replace(shape=shape, strides=dense_strides(shape, True))
-    main = _problem(op.main, (x, weight, bias, None, y if op.shortcut else other, None), y)
+    main = forward_problem(op.main, (x, weight, bias, None, y if op.shortcut else other, None), y)
     shortcut = follower = None
     if op.shortcut:
-        shortcut = _problem(op.shortcut, (other, shortcut_weight, None, None, None, None), y)
+        shortcut = forward_problem(op.shortcut, (other, shortcut_weight, None, None, None, None), y)
     if op.follower:
         specs = y, next_weight, next_bias, None, None, None
-        follower = _problem(op.follower, specs, node.results[1].spec)
+        follower = forward_problem(op.follower, specs, node.results[1].spec)
     _, choice, _, microseconds = op.choice
-    runner = hopper.HopperRunner(main, choice, shortcut, follower)
+    runner = HopperRunner(main, choice, shortcut, follower)
 
     def run(operands: list[Any], places: list[Any]) -> Any:
         return runner(
@@ -161,13 +146,19 @@ def _activation_grad(node: Node, op: ops.ActivationGrad, tune: bool) -> Kernel:
 
 
 def _live_norm(node: Node, op: ops.LiveNorm, tune: bool) -> Kernel:
-    launcher = batch_norm.launcher_for(node.inputs[0].spec, op.activation)
-    return Kernel(functools.partial(launcher.forward, op), "batch norm kernels", needs_places=True)
+    run = functools.partial(batch_norm.forward, _gpu(node), node.inputs[0].spec, op)
+    return Kernel(run, "batch norm kernels", needs_places=True)
 
 
 def _norm_grad(node: Node, op: ops.NormGrad, tune: bool) -> Kernel:
-    launcher = batch_norm.launcher_for(node.inputs[1].spec, op.activation)
-    return Kernel(launcher.backward, "batch norm gradient kernels", needs_places=True)
+    run = functools.partial(batch_norm.backward, _gpu(node), node.inputs[1].spec, op.activation)
+    return Kernel(run, "batch norm gradient kernels", needs_places=True)
+
+
+def _pointwise(node: Node, op: ops.Pointwise, tune: bool) -> Kernel:
+    results = tuple(value.spec for value in node.results)
+    runner = PointwiseRunner(_gpu(node), op, tuple(specs_of(node)), results)
+    return Kernel(runner, "pointwise kernel", needs_places=True)
 
 
 def _max_pool(node: Node, op: ops.MaxPool, tune: bool) -> Kernel | None:
@@ -175,7 +166,8 @@ def _max_pool(node: Node, op: ops.MaxPool, tune: bool) -> Kernel | None:
 
     def run(operands: list[Any], places: list[Any]) -> Any:
         x, y = operands[0], places[0]
-        if not (images.can_pool(x, op.window) and y.stride() == dense_strides(y.shape, True)):
+        is_suited = images.suits_pool(describe(x), op.window) and x.data_ptr() % 16 == 0
+        if not (is_suited and y.stride() == dense_strides(y.shape, True)):
             return otherwise.run(operands, places)
         images.max_pool(x, op.window, *places)
         return places
@@ -193,7 +185,9 @@ def _max_pool_grad(node: Node, op: ops.MaxPoolGrad, tune: bool) -> Kernel | None
 
 
 def _folds(node: Node, op: ops.Folds, tune: bool) -> Kernel:
-    return Kernel(weights.FoldsRunner(node, op), "weight copy kernel", needs_places=True)
+    return Kernel(
+        weights.FoldsRunner(_gpu(node), node, op), "weight copy kernel", needs_places=True
+    )
 
 
 # Each returns None for a node that it leaves to PyTorch.
@@ -201,6 +195,7 @@ _BUILDERS: dict[type, Callable[..., Kernel | None]] = {
     ops.Conv: _conv,
     ops.Joined: _joined,
     ops.Epilogue: _epilogue,
+    ops.Pointwise: _pointwise,
     ops.LiveNorm: _live_norm,
     ops.MaxPool: _max_pool,
     ops.Folds: _folds,
@@ -220,4 +215,7 @@ def kernel_for(node: Node, tune: bool) -> Kernel:
         device = next(filter(None, node.inputs)).spec.device
         if device.type == "cuda" and native.kernels[device.index]:
             kernel = build(node, node.op, tune)
-    return kernel or plain.kernel_for(node)
+    otherwise = plain.kernel_for(node)
+    if kernel is None:
+        return otherwise
+    return kernel._replace(run=native.or_else(otherwise.run)(kernel.run))

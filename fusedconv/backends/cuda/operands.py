@@ -1,7 +1,6 @@
 """Brings operands into the dtype, order and alignment that a plan or a kernel needs."""
 
 from collections.abc import Sequence
-from math import gcd
 from typing import Any
 
 import torch
@@ -56,7 +55,7 @@ class Conformer:
     def addresses(self, operands: Sequence[Any]) -> tuple[list[int], Any]:
         """0 for an absent operand. The second item must be kept until the launch."""
         addresses = elementwise.addresses(*operands)
-        if not self._misfits and gcd(_ALIGNMENT, *addresses) == _ALIGNMENT:
+        if not self._misfits and elementwise.are_aligned(*addresses):
             return addresses, None
         copies = []
         for i, wanted in enumerate(self._wanted):

@@ -4,13 +4,13 @@
 // some of the steps, and then sends every block of the cluster the rows that it finishes, through
 // shared memory and in a fixed order. The weights are fetched into L2 while the kernel before is
 // running.
-#include <cooperative_groups.h>
+
+#pragma once
 
 #include "fusedconv/hopper/copies.cuh"
 #include "fusedconv/launch.cuh"
 
 namespace fusedconv::hopper {
-namespace {
 
 constexpr int kSide = 64;
 constexpr int kStages = 5, kTileBytes = kSide * kRowBytes;
@@ -27,12 +27,22 @@ struct Params {
   bool relu;
 };
 
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ __forceinline__ float* in_block(float* own, int rank) {
+  float* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(rank));
+  return theirs;
+}
+
 template <class T, int Blocks>
 __global__ void __launch_bounds__(kWarpgroup)
     cluster_conv_kernel(const __grid_constant__ Params p) {
   const uint32_t base = shared_base();
   const Barrier full{base + kBarriersAt};
-  const auto cluster = cooperative_groups::this_cluster();
   const int rank = blockIdx.x % Blocks, pixel = blockIdx.x / Blocks * kSide;
   const int filter = blockIdx.y * kSide, warp = warp_index(), lane = threadIdx.x % kWarpSize;
   const int total = p.gemms[0].steps + p.gemms[1].steps;
@@ -62,7 +72,7 @@ __global__ void __launch_bounds__(kWarpgroup)
     }
   }
   // Also tells that the others have started, and their shared memory may be written.
-  Blocks > 1 ? cluster.sync() : __syncthreads();
+  Blocks > 1 ? sync_cluster() : __syncthreads();
   await_earlier_kernels();
   if (is_elected()) {
     for (int step = warp; step < min(steps, kStages); step += 4) load(step);
@@ -109,13 +119,13 @@ __global__ void __launch_bounds__(kWarpgroup)
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int mine = warp * 16 + 8 * half + lane / 4;
-    float* to = Blocks > 1 ? cluster.map_shared_rank(partials, mine / kShare) : partials;
+    float* to = Blocks > 1 ? in_block(partials, mine / kShare) : partials;
     to += (rank * kShare + mine % kShare) * kPitch + lane % 4 * 2;
 #pragma unroll
     for (int j = 0; j < kSide / 8; ++j)
       store_pack(to + 8 * j, Pack<float, 2>{sums[4 * j + 2 * half], sums[4 * j + 2 * half + 1]});
   }
-  Blocks > 1 ? cluster.sync() : __syncthreads();
+  Blocks > 1 ? sync_cluster() : __syncthreads();
 
 #pragma unroll
   for (int r = 0; r < kRounds; ++r) {
@@ -130,31 +140,6 @@ __global__ void __launch_bounds__(kWarpgroup)
     if (top + 8 * r < p.pixels)
       *reinterpret_cast<uint2*>(static_cast<T*>(p.operands.y) + offset(r)) = result;
   }
-}
-
-template <class T, int Blocks>
-bool launch(const Conv& c, const Params& p, cudaStream_t stream) {
-  if (c.tiling != Blocks) return false;
-  const dim3 grid(grid_size(ceil_div(p.pixels, kSide) * Blocks), c.filters / kSide);
-  launch_early<cluster_conv_kernel<T, Blocks>>({grid, kWarpgroup, kSharedBytes, Blocks}, stream, p);
-  return true;
-}
-
-}  // namespace
-
-void launch_cluster(const Conv& c, const Operands& o, cudaStream_t stream) {
-  const Params p{{ImplicitGemm(c, c.main, o.x, o.weight, kSide, kSide),
-                  ImplicitGemm(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kSide, kSide)},
-                 o,
-                 c.pixels(),
-                 c.filters,
-                 c.relu};
-  dispatch_half(c.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const bool launched = launch<T, 1>(c, p, stream) || launch<T, 2>(c, p, stream) ||
-                          launch<T, 4>(c, p, stream) || launch<T, 8>(c, p, stream);
-    if (!launched) throw std::invalid_argument("fusedconv: the cluster kernel has no such size");
-  });
 }
 
 }  // namespace fusedconv::hopper

@@ -2,7 +2,7 @@
 // Addresses in shared memory are 32-bit offsets.
 #pragma once
 
-#include "fusedconv/hopper/conv.h"
+#include "fusedconv/hopper/conv.cuh"
 #include "fusedconv/hopper/mma.cuh"
 
 namespace fusedconv::hopper {
@@ -66,36 +66,8 @@ struct Barrier {
 
 // A dense tensor whose innermost dimension is its channels. Loads give zeros beyond its bounds, and
 // stores stop there.
-struct Tiles {
-  CUtensorMap map;
-
-  template <int Rank>
-  static Tiles of(const void* data, const int64_t (&sizes)[Rank], const int (&box)[Rank]) {
-    static const auto encode =
-        driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-    return encoded(data, sizes, [&](auto... common) {
-      const cuuint32_t steps[] = {1, 1, 1, 1};
-      return encode(common..., reinterpret_cast<const cuuint32_t*>(box), steps, kPlain, kSwizzle,
-                    kPromotion, kZeros);
-    });
-  }
-
-  static Tiles matrix(const void* data, int64_t rows, int64_t columns, int tile_rows) {
-    return of<2>(data, {columns, rows}, {kDepth, tile_rows});
-  }
-
-  // Tiles of the pixels that consecutive outputs see at one tap of their windows.
-  static Tiles windows(const void* data, int batch, const Source& s, int pixels) {
-    static const auto encode =
-        driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-    const auto upper = [&](int i) { return s.padding[i] - (s.kernel[i] - 1) * s.dilation[i]; };
-    const int lowers[] = {-s.padding[1], -s.padding[0]}, uppers[] = {upper(1), upper(0)};
-    const cuuint32_t steps[] = {1, cuuint32_t(s.stride[1]), cuuint32_t(s.stride[0]), 1};
-    return encoded<4>(data, {s.channels, s.size[1], s.size[0], batch}, [&](auto... common) {
-      return encode(common..., lowers, uppers, kDepth, pixels, steps, kPlain, kSwizzle, kPromotion,
-                    kZeros);
-    });
-  }
+struct alignas(64) Tiles {
+  uint64_t map[16];  // A tensor map, which the driver encodes.
 
   __device__ void prefetch_map() const {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -127,26 +99,6 @@ struct Tiles {
                  :: "r"(from), "l"(&map), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z) : "memory");
   }
   // clang-format on
-
- private:
-  static constexpr auto kPlain = CU_TENSOR_MAP_INTERLEAVE_NONE;
-  static constexpr auto kSwizzle = CU_TENSOR_MAP_SWIZZLE_128B;
-  static constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-  static constexpr auto kZeros = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-
-  template <int Rank, class Encode>
-  static Tiles encoded(const void* data, const int64_t (&sizes)[Rank], Encode&& encode) {
-    Tiles tiles{};
-    if (data == nullptr) return tiles;
-    cuuint64_t strides[Rank];
-    for (int i = 0; i < Rank; ++i) strides[i] = sizes[i] * (i == 0 ? 2 : strides[i - 1]);
-    const CUresult status =
-        encode(&tiles.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data),
-               reinterpret_cast<const cuuint64_t*>(sizes), +strides);
-    if (status == CUDA_SUCCESS) return tiles;
-    throw std::runtime_error("fusedconv: describing a tensor: CUDA error " +
-                             std::to_string(status));
-  }
 };
 
 // Waits until all but the latest of this thread's stores have read their shared memory.
@@ -162,21 +114,6 @@ struct ImplicitGemm {
   int steps;
   bool is_pointwise;
   Divisor blocks_per_tap, taps_per_row, out_width, out_height;
-
-  ImplicitGemm(const Conv& conv, const Source& s, const void* input, const void* filters,
-               int tile_pixels, int tile_filters)
-      : source(s),
-        steps(s.channels / kDepth * s.kernel[0] * s.kernel[1]),
-        is_pointwise(s.kernel[0] * s.kernel[1] * s.stride[0] * s.stride[1] == 1 &&
-                     s.size == conv.size),
-        blocks_per_tap(std::max(s.channels / kDepth, 1)),
-        taps_per_row(std::max(s.kernel[1], 1)),
-        out_width(conv.size[1]),
-        out_height(conv.size[0]) {
-    x = is_pointwise ? Tiles::matrix(input, conv.pixels(), s.channels, tile_pixels)
-                     : Tiles::windows(input, conv.batch, s, tile_pixels);
-    weight = Tiles::matrix(filters, conv.filters, int64_t{steps} * kDepth, tile_filters);
-  }
 
   __device__ void prefetch_maps() const {
     if (steps == 0) return;

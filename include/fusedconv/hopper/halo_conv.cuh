@@ -4,13 +4,13 @@
 // them by 128 pixels. A tile is loaded once with its border, and its rows lie end to end, so each
 // tap is the same run of pixels from a later start. The two columns that wrap round are dropped.
 // Device memory sees every tensor once; the borders come from L2.
-#include <algorithm>
+
+#pragma once
 
 #include "fusedconv/hopper/copies.cuh"
 #include "fusedconv/launch.cuh"
 
 namespace fusedconv::hopper {
-namespace {
 
 constexpr int kPixels = 128, kTaps = 9, kWidestPitch = 32;
 constexpr int kBlocksPerMultiprocessor = 2;
@@ -26,7 +26,7 @@ struct Params {
   Divisor pitch, across, down;
   bool relu;
 
-  __device__ int width() const { return static_cast<int>(pitch.value()) - 2; }
+  __device__ int width() const { return static_cast<int>(pitch.value) - 2; }
 
   __device__ int3 corner(int tile) const {
     int column, row;
@@ -126,41 +126,6 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
     if (is_leader()) p.y.store(result, filter, corner(turn));
   }
   await_stores<0>();
-}
-
-}  // namespace
-
-void launch_halo(const Conv& c, const Operands& o, cudaStream_t stream) {
-  const auto tiles_at = [&](int pitch) {
-    return ceil_div(c.size[1], pitch - 2) * ceil_div(c.size[0], kPixels / pitch);
-  };
-  int pitch = kWidestPitch;
-  for (int narrower = pitch - 1; narrower > 2; --narrower)
-    pitch = tiles_at(narrower) < tiles_at(pitch) ? narrower : pitch;
-  const int height = kPixels / pitch;
-  const auto result = [&](const void* data) {
-    return Tiles::of<4>(data, {c.filters, c.size[1], c.size[0], c.batch},
-                        {kDepth, pitch - 2, height, 1});
-  };
-  const Params p{Tiles::of<4>(o.x, {kDepth, c.main.size[1], c.main.size[0], c.batch},
-                              {kDepth, pitch, height + 2, 1}),
-                 result(o.y),
-                 result(o.residual ? o.residual : o.mask),
-                 o,
-                 static_cast<int>(tiles_at(pitch) * c.batch),
-                 height,
-                 c.main.padding[0],
-                 c.main.padding[1],
-                 Divisor(pitch),
-                 Divisor(ceil_div(c.size[1], pitch - 2)),
-                 Divisor(ceil_div(c.size[0], height)),
-                 c.relu};
-  const int groups = c.filters / kDepth;
-  const int blocks = std::clamp(kBlocksPerMultiprocessor * multiprocessors() / groups, 1, p.tiles);
-  dispatch_half(c.dtype, [&](auto zero) {
-    launch_early<halo_conv_kernel<decltype(zero)>>({dim3(blocks, groups), kWarpgroup, kSharedBytes},
-                                                   stream, p);
-  });
 }
 
 }  // namespace fusedconv::hopper

@@ -18,16 +18,6 @@ struct Fragment {
   uint32_t pairs[4];
 };
 
-template <class T>
-using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-
-template <class Body>
-void dispatch_half(DType dtype, Body&& body) {
-  if (dtype == DType::kHalf) return body(__half{});
-  if (dtype == DType::kBFloat16) return body(__nv_bfloat16{});
-  throw std::invalid_argument("fusedconv: not a 16-bit dtype");
-}
-
 __device__ __forceinline__ uint32_t swizzled(uint32_t tile, int row, int piece) {
   return tile + row * kRowBytes + (piece ^ (row & 7)) * 16;
 }
@@ -80,7 +70,7 @@ __device__ __forceinline__ void pin(Fragment (&fragments)[N]) {
 #define FC_LIST120 FC_LIST60 FC_TEN(6) FC_TEN(7) FC_TEN(8) FC_TEN(9) FC_TEN(10) FC_TEN(11)
 #define FC_LIST128 "{" FC_LIST120 ",%120,%121,%122,%123,%124,%125,%126,%127}"
 #define FC_PRODUCT(n, arguments, ...)                                                             \
-  if constexpr (std::is_same_v<T, __half>) {                                                      \
+  if constexpr (is_same_v<T, Half>) {                                                      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " arguments : __VA_ARGS__); \
   } else {                                                                                        \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " arguments : __VA_ARGS__); \
@@ -133,21 +123,10 @@ __device__ __forceinline__ void store_fragment(uint32_t row, const Fragment& a) 
 }
 // clang-format on
 
-// A NaN wins, as in PyTorch.
-template <class T>
-__device__ __forceinline__ uint32_t larger(uint32_t a, uint32_t b) {
-  return bit_cast<uint32_t>(__hmax2_nan(bit_cast<PairOf<T>>(a), bit_cast<PairOf<T>>(b)));
-}
-
-template <class T>
-__device__ __forceinline__ uint32_t round_pair(float first, float second) {
-  return bit_cast<uint32_t>(convert<T>(Pack<float, 2>{first, second}));
-}
-
-// The pair that results may not fall below.
+// The pair that results may not fall below: zeros, or else minus infinity.
 template <class T>
 __device__ __forceinline__ uint32_t floor_of(bool relu) {
-  return relu ? 0 : round_pair<T>(-INFINITY, -INFINITY);
+  return relu ? 0 : is_same_v<T, Half> ? 0xFC00FC00 : 0xFF80FF80;
 }
 
 template <class T>
@@ -184,8 +163,15 @@ __device__ __forceinline__ void multiply_by_bytes(float* sums, uint16_t bytes) {
 template <class T>
 __device__ __forceinline__ void apply_gate(Fragment& f, const Fragment& gate) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    f.pairs[i] &= ~__hle2_mask(bit_cast<PairOf<T>>(gate.pairs[i]), bit_cast<PairOf<T>>(0u));
+  for (int i = 0; i < 4; ++i) {
+    uint32_t closed;
+    if constexpr (is_same_v<T, Half>) {
+      asm("set.le.u32.f16x2 %0, %1, %2;" : "=r"(closed) : "r"(gate.pairs[i]), "r"(0));
+    } else {
+      asm("set.le.u32.bf16x2 %0, %1, %2;" : "=r"(closed) : "r"(gate.pairs[i]), "r"(0));
+    }
+    f.pairs[i] &= ~closed;
+  }
 }
 
 // For products whose rows are filters and whose columns are pixels.

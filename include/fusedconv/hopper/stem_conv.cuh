@@ -4,13 +4,13 @@
 // step. Input pixels lie in shared memory with four channels, so that with a stride of 2 the next
 // output's window starts 16 bytes further. That is the tensor cores' own row pitch: they read the
 // overlapping windows in place. Device memory sees the image and the result once.
-#include <algorithm>
+
+#pragma once
 
 #include "fusedconv/hopper/copies.cuh"
 #include "fusedconv/launch.cuh"
 
 namespace fusedconv::hopper {
-namespace {
 
 constexpr int kSide = 7, kChannels = 3;
 constexpr int kColumns = 64, kGoodColumns = 60;  // The last windows run past the 128 input pixels.
@@ -21,10 +21,12 @@ constexpr int kRingRows = 16, kLineBytes = kColumns * 16;
 constexpr int kPlaneBytes = kRingRows * kLineBytes;
 constexpr int kResultsAt = 2 * kPlaneBytes + kSwizzleSpan, kResultBytes = kColumns * kRowBytes;
 constexpr int kSharedBytes = kResultsAt + 4 * kResultBytes + kSwizzleSpan;
-constexpr int kStepsToStart = 3;  // What starting a strip costs.
 
 struct Params {
-  Conv conv;
+  Source source;
+  int x_strides[4];  // All of x lies within 2^31 elements.
+  int filters, size[2];  // Of the convolution's result, before any pooling.
+  bool relu;
   Operands operands;
   int steps, strip_steps;
   Divisor across, strips;
@@ -36,12 +38,12 @@ class InputRows {
  public:
   __device__ InputRows(const Params& p, int image, int top, int left)
       : p_(p), row_(top + threadIdx.x / kColumns), column_(left + threadIdx.x % kColumns * 2) {
-    image_ = image * p.conv.x_strides[0];
+    image_ = image * p.x_strides[0];
   }
 
   __device__ __forceinline__ void fetch() {
-    const Source& s = p_.conv.main;
-    const auto& strides = p_.conv.x_strides;
+    const Source& s = p_.source;
+    const auto& strides = p_.x_strides;
 #pragma unroll
     for (int r = 0; r < 2; ++r, row_ += 2) {
 #pragma unroll
@@ -76,7 +78,7 @@ class InputRows {
 
 template <class T>
 __device__ __forceinline__ void load_filters(const Params& p, int first, Fragment (&w)[2 * kSide]) {
-  const int channels = p.conv.main.channels, channel = threadIdx.x % 2 * 2;
+  const int channels = p.source.channels, channel = threadIdx.x % 2 * 2;
 #pragma unroll
   for (int i = 0; i < 8 * kSide; ++i) {
     const int filter = first + i % 2 * 8, row = i / 8, column = i / 2 % 4 * 2 + threadIdx.x / 2 % 2;
@@ -95,11 +97,11 @@ template <class T, bool Pooled>
 __device__ __forceinline__ void write_row(const Params& p, uint32_t staged, int image, int row,
                                           int left) {
   constexpr int kStride = Pooled ? 2 : 1;
-  const int height = (p.conv.size[0] + Pooled) >> Pooled,
-            width = (p.conv.size[1] + Pooled) >> Pooled;
+  const int height = (p.size[0] + Pooled) >> Pooled,
+            width = (p.size[1] + Pooled) >> Pooled;
   const int piece = threadIdx.x % 8;
   T* y = static_cast<T*>(p.operands.y) + (blockIdx.y * kDepth + piece * 8) +
-         ((image * height + row) * width + left / kStride + threadIdx.x / 8) * p.conv.filters;
+         ((image * height + row) * width + left / kStride + threadIdx.x / 8) * p.filters;
   const auto read = [&](int pixel) {
     return *shared_pointer<uint4>(swizzled(staged, pixel, piece));
   };
@@ -111,11 +113,11 @@ __device__ __forceinline__ void write_row(const Params& p, uint32_t staged, int 
     if constexpr (Pooled) {
       // A neighbour outside the image is replaced by the middle pixel.
       for (const uint4 u : {read(2 * mine + (column == 0)),
-                            read(2 * mine + 1 + (2 * column + 1 < p.conv.size[1]))}) {
+                            read(2 * mine + 1 + (2 * column + 1 < p.size[1]))}) {
         v = {larger<T>(v.x, u.x), larger<T>(v.y, u.y), larger<T>(v.z, u.z), larger<T>(v.w, u.w)};
       }
     }
-    *reinterpret_cast<uint4*>(y + pixel * p.conv.filters) = v;
+    *reinterpret_cast<uint4*>(y + pixel * p.filters) = v;
   }
 }
 
@@ -128,8 +130,8 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
   // A pool's window begins one row and one column early.
   const int own = strip * p.strip_steps, first = max(own - Pooled, 0);
   const int steps = min(own + p.strip_steps, p.steps) - first, left = across * kGoodColumns;
-  InputRows<T, X> input(p, image, 4 * first - p.conv.main.padding[0] - 3,
-                        2 * (left - Pooled) - p.conv.main.padding[1]);
+  InputRows<T, X> input(p, image, 4 * first - p.source.padding[0] - 3,
+                        2 * (left - Pooled) - p.source.padding[1]);
 
   await_earlier_kernels();
 #pragma unroll
@@ -143,7 +145,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
   settle_shared_memory();
   __syncthreads();
 
-  const uint32_t floor = floor_of<T>(p.conv.relu);
+  const uint32_t floor = floor_of<T>(p.relu);
   Fragment above[kColumns / 16];
 #pragma unroll
   for (Fragment& f : above) f = {floor, floor, floor, floor};
@@ -166,7 +168,7 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
       commit_products();
       await_products<0>();
       pin(sums);
-      const bool is_real = 2 * (first + step) + half < p.conv.size[0];
+      const bool is_real = 2 * (first + step) + half < p.size[0];
 #pragma unroll
       for (int j = 0; j < kColumns / 16; ++j) {
         const uint32_t at = swizzled(staged, 16 * j + rows.pixel(), rows.piece());
@@ -193,31 +195,6 @@ __global__ void __launch_bounds__(kWarpgroup, kBlocksPerMultiprocessor)
       write_row<T, false>(p, staged + kResultBytes, image, 2 * (first + step) + 1, left);
     }
   }
-}
-
-}  // namespace
-
-void launch_stem(const Conv& c, const Operands& o, cudaStream_t stream) {
-  const int steps = ceil_div(c.size[0], 2), across = ceil_div(c.size[1], kGoodColumns);
-  const int groups = c.filters / kDepth, resident = kBlocksPerMultiprocessor * multiprocessors();
-  const auto blocks_at = [&](int length) { return ceil_div(steps, length) * across * c.batch; };
-  const auto cost = [&](int length) {
-    return ceil_div(blocks_at(length) * groups, resident) * (length + kStepsToStart);
-  };
-  int length = 1;
-  for (int longer = 2; longer <= std::min(steps, 64); ++longer)
-    length = cost(longer) < cost(length) ? longer : length;
-  const Params p{c, o, steps, length, Divisor(across), Divisor(ceil_div(steps, length))};
-  const LaunchShape shape{dim3(grid_size(blocks_at(length)), groups), kWarpgroup, kSharedBytes};
-  dispatch_half(c.dtype, [&](auto zero) {
-    dispatch_bool(c.x_dtype == DType::kFloat, [&](auto wide) {
-      dispatch_bool(c.pooled, [&](auto pooled) {
-        using T = decltype(zero);
-        using X = std::conditional_t<decltype(wide)::value, float, T>;
-        launch_early<stem_conv_kernel<T, X, decltype(pooled)::value>>(shape, stream, p);
-      });
-    });
-  });
 }
 
 }  // namespace fusedconv::hopper

@@ -9,14 +9,14 @@
 //
 // Long sums run at the GPU's power limit. Sharing the weights' loads between two blocks does not
 // make them faster.
-#include <algorithm>
+
+#pragma once
 
 #include "fusedconv/hopper/moments.cuh"
 #include "fusedconv/hopper/ring.cuh"
 #include "fusedconv/launch.cuh"
 
 namespace fusedconv::hopper {
-namespace {
 
 constexpr int kPixels = 128;
 constexpr int kConsumerWarps = 8, kWarpRows = 16;
@@ -26,7 +26,6 @@ constexpr int kStagingAt = kSlots * kSlotBytes;
 constexpr int kBarriersAt = kStagingAt + 2 * kConsumerWarps * kStagedBytes;
 constexpr int kSharedBytes = kBarriersAt + Ring::kBarriers * 8 + kSwizzleSpan;
 
-constexpr int kFewestStepsToStoreLate = 32;  // Shorter sums lose more than they hide.
 constexpr int kStepsToFetchMask = 12;        // Much earlier, it competes with the tile's pixels.
 
 // kScaled stores late too, and takes a scale or a mask that is no gate.
@@ -40,7 +39,7 @@ struct Params {
   Divisor items_per_row;
   bool relu, next_relu, from_start, has_byte_mask;
 
-  __host__ __device__ int steps() const { return gemms[0].steps + gemms[1].steps; }
+  __device__ int steps() const { return gemms[0].steps + gemms[1].steps; }
 };
 
 // Calls visit(pixel, first filter, end of the filters) for each of this block's items.
@@ -275,10 +274,9 @@ class Consumer {
 };
 
 // A finished tile waits in registers, and leaves 64 channels at a time during the first steps of
-// the next one.
+// the next one. Unless it is Scaled, its sum must have at least Filters / 64 steps.
 template <class T, int Filters, bool Scaled>
 __device__ __forceinline__ void consume_storing_late(const Params& p, Consumer<T> warp) {
-  static_assert(Filters / kDepth <= kFewestStepsToStoreLate);
   const Operands& o = p.operands;
   Fragment y[Filters / 16];
   int y_pixel = 0, y_filter = 0, stored = Filters;
@@ -368,73 +366,6 @@ __global__ void __launch_bounds__(kThreads, 1) wide_conv_kernel(const __grid_con
       consume<T, Filters, Next, V == Variant::kSummed>(p, Consumer<T>(ring, base, warp), base);
     }
   }
-}
-
-template <class T, int Filters, int Next>
-bool launch(const Conv& c, const Operands& o, cudaStream_t stream) {
-  constexpr bool kMayStoreLate = Next == 0 && Filters > kDepth;
-  const bool is_scaled = o.scale || (o.mask && c.masking != Masking::kGate);
-  if (c.tiling != Filters || c.next_filters != Next || (is_scaled && !kMayStoreLate)) return false;
-  const bool has_byte_mask = c.masking == Masking::kBytes;
-  const auto result = [&](const void* data, int rows) {
-    return Tiles::matrix(data, c.pixels(), c.filters, rows);
-  };
-  const int per_row = Next ? 1 : c.filters / Filters, rows = Parts<Filters>::kRows;
-  const Params p{{ImplicitGemm(c, c.main, o.x, o.weight, kPixels, rows),
-                  ImplicitGemm(c, c.shortcut, o.shortcut_x, o.shortcut_weight, kPixels, rows)},
-                 result(o.residual, kPixels),
-                 Tiles::matrix(o.mask, c.pixels(), c.filters / (has_byte_mask ? 2 : 1), kPixels),
-                 result(o.y, kWarpRows),
-                 Tiles::matrix(o.next_weight, Next, c.filters, Parts<Next>::kRows),
-                 Tiles::matrix(o.next_y, c.pixels(), Next, kWarpRows),
-                 o,
-                 c.pixels(),
-                 c.filters,
-                 static_cast<int>(ceil_div(c.pixels(), kPixels)) * per_row,
-                 Divisor(per_row),
-                 c.relu,
-                 c.next_relu,
-                 c.from_start,
-                 has_byte_mask};
-  if constexpr (Next == 0) {
-    if (o.moments) {
-      // Whole rows of tiles, so that each block stays with its filters.
-      launch_early<wide_conv_kernel<T, Filters, 0, Variant::kSummed>>(
-          {wide_moment_rows(c) * per_row, kThreads, kSharedBytes}, stream, p);
-      return true;
-    }
-  }
-  const int blocks = std::min(p.items, multiprocessors());
-  const LaunchShape shape{dim3(blocks), kThreads, kSharedBytes};
-  if constexpr (kMayStoreLate) {
-    if (is_scaled) {
-      launch_early<wide_conv_kernel<T, Filters, 0, Variant::kScaled>>(shape, stream, p);
-      return true;
-    }
-    if (p.steps() >= kFewestStepsToStoreLate && p.items > blocks) {
-      launch_early<wide_conv_kernel<T, Filters, 0, Variant::kLate>>(shape, stream, p);
-      return true;
-    }
-  }
-  launch_early<wide_conv_kernel<T, Filters, Next, Variant::kPlain>>(shape, stream, p);
-  return true;
-}
-
-}  // namespace
-
-int wide_moment_rows(const Conv& c) {
-  return std::clamp<int>(multiprocessors() / (c.filters / c.tiling), 1,
-                         ceil_div(c.pixels(), kPixels));
-}
-
-void launch_wide(const Conv& c, const Operands& o, cudaStream_t stream) {
-  dispatch_half(c.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const bool launched = launch<T, 64, 0>(c, o, stream) || launch<T, 128, 0>(c, o, stream) ||
-                          launch<T, 256, 0>(c, o, stream) || launch<T, 128, 64>(c, o, stream) ||
-                          launch<T, 128, 128>(c, o, stream) || launch<T, 128, 256>(c, o, stream);
-    if (!launched) throw std::invalid_argument("fusedconv: the wide kernel has no such tile");
-  });
 }
 
 }  // namespace fusedconv::hopper

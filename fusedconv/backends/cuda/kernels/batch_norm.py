@@ -3,79 +3,191 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, Activation
+from fusedconv.activations import Activation
 from fusedconv.backends.cuda import native
-from fusedconv.backends.cuda.kernels import elementwise
-from fusedconv.backends.cuda.kernels.elementwise import addresses
-from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
+from fusedconv.backends.cuda.jit.compiler import instance
+from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
+from fusedconv.backends.cuda.jit.structs import Double, Pointer, pointer, struct
+from fusedconv.backends.cuda.kernels import activation as act
+from fusedconv.backends.cuda.kernels import channel_pass, epilogue
+from fusedconv.backends.cuda.kernels.channel_pass import (
+    ChannelIndex,
+    Extent,
+    ExtentField,
+    Functor,
+    Operand,
+    Pass,
+    channel_index,
+    extent_from,
+)
+from fusedconv.backends.cuda.kernels.elementwise import addresses, are_aligned
+from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.ops import LiveNorm, NormInputs
 from fusedconv.graph.values import TensorSpec, describe
 
-_TABLE_ROWS = 4  # Of the statistics, and at the start of the scratch.
+_HEADER = "batch_norm.cuh"
+_STATISTICS_ROWS, _SCALE_ROW, _SHIFT_ROW = 4, 2, 3
+_SCRATCH_ROWS = 2  # Those that come before the backward pass's partial sums.
 
 
-class Launcher:
-    """For dense tensors like `x`. Its methods take a node's operands and places."""
+@struct
+class _Moments:
+    x: Pointer
+    pivot: Pointer
+    channels: ChannelIndex
 
-    def __init__(self, x: TensorSpec, activation: Activation) -> None:
-        (_, channels, height, width), strides, dtype, _ = x
-        extent, wide = elementwise.extent_from(x.shape, strides, 1), sum_dtype(dtype)
-        self._device = device = x.device.index
-        self._kernels = native.kernels[device]
-        self._description = DTYPE_CODES[dtype], extent, (*activation, GRADIENT_PASSES_AT_LIMIT)
-        partials = self._kernels.partial_sums_count(device, DTYPE_CODES[dtype], extent)
-        self._like = x.shape, strides, dtype, device
-        self._scratch, self._statistics, self._vector = (
-            ((size,), (1,), wide, device)
-            for size in (_TABLE_ROWS * channels + 2 * partials, _TABLE_ROWS * channels, channels)
+
+@struct
+class _StoreStatistics:
+    pivots: Pointer
+    statistics: Pointer
+    weight: Pointer
+    bias: Pointer
+    residual_statistics: Pointer
+    running_mean: Pointer
+    running_var: Pointer
+    batches: Pointer
+    extent: ExtentField
+    momentum: Double
+    eps: Double
+
+
+@struct
+class _NormGrad:
+    dy: Pointer
+    slopes: Pointer
+    x: Pointer
+    statistics: Pointer
+    scratch: Pointer
+    dx: Pointer
+    dresidual: Pointer
+    extent: ExtentField
+    activation: act.Settings
+    channels: ChannelIndex
+
+
+@struct
+class _StoreGradients:
+    statistics: Pointer
+    scratch: Pointer
+    dweight: Pointer
+    dbias: Pointer
+    extent: ExtentField
+
+
+def _functor(name: str, fields: Any, *arguments: Any, emitted: str = "") -> Functor:
+    return Functor(_HEADER, instance(f"fusedconv::{name}", *arguments), fields, emitted)
+
+
+@functools.lru_cache(1024)
+def forward_launcher(
+    gpu: Gpu,
+    x: TensorSpec,
+    op: LiveNorm,
+    moment_rows: int,
+    writes: bool,
+    scales_residual: bool,
+    is_aligned: bool,
+) -> tuple[Launcher, int]:
+    """Takes the `NormInputs`, y, the statistics, the slopes, and as much scratch as it says here."""
+    given = NormInputs(*map(pointer, range(9)))
+    y, statistics, slopes, scratch = map(pointer, range(9, 13))
+    (_, channels, height, width), strides, dtype, _ = x
+    extent, wide = extent_from(x.shape, strides, 1), sum_dtype(dtype)
+    # From the middle, since zero padding makes the border untypical.
+    pivot = given.x + (height // 2 * strides[2] + width // 2 * strides[3]) * dtype.itemsize
+    fields = _StoreStatistics(
+        *(0 if moment_rows else pivot, statistics, given.gamma, given.beta),
+        *(given.residual_statistics, given.running_mean, given.running_variance, given.batches),
+        *(ExtentField(*extent), op.momentum, op.eps),
+    )
+    done = _functor("StoreStatistics", fields, dtype)
+    if moment_rows:
+        sums = Extent(moment_rows * channels, channels, 1)
+        launches, room = [channel_pass.totals(done, given.moments, sums, 2, torch.float64)], 0
+    else:
+        moments = _functor("Moments", _Moments(given.x, pivot, channel_index(extent)), dtype)
+        over = Pass(gpu, dtype, extent, is_aligned, 4)
+        launches, room = over.with_totals(moments, scratch, 2, done)
+
+    def row(table: int, index: int) -> Operand:
+        return epilogue.operand(table + index * channels * wide.itemsize, wide)
+
+    if writes:
+        operands = epilogue.Operands(
+            *(given.x, y, slopes, row(statistics, _SHIFT_ROW), row(statistics, _SCALE_ROW)),
+            *(epilogue.operand(given.residual, dtype), Operand()),
+            row(given.residual_statistics, _SCALE_ROW) if scales_residual else Operand(),
         )
-        # From the middle, since zero padding makes the border untypical.
-        self._pivot = (height // 2 * strides[2] + width // 2 * strides[3]) * dtype.itemsize
-
-    def forward(self, op: LiveNorm, operands: Any, places: Any) -> Any:
-        given, (y, statistics, slopes) = NormInputs(*operands), places
-        statistics = empty(*self._statistics) if statistics is None else statistics
-        scratch = empty(*self._scratch) if given.moments is None else None
-        start = given.x.data_ptr()
-        others = addresses(
-            *(y, statistics, scratch, given.gamma, given.beta),
-            *(given.residual, given.residual_statistics, given.moments, slopes),
-            *(given.running_mean, given.running_variance, given.batches),
-        )
-        self._kernels.batch_norm(
-            self._device,
-            current_stream(self._device),
-            *self._description,
-            [start, start + self._pivot, *others],
-            0 if given.moments is None else given.moments.shape[1],
-            op.momentum,
-            op.eps,
-        )
-        return places
-
-    def backward(self, operands: Any, places: Any) -> Any:
-        (dy, x, statistics, slopes), (dx, *vectors, dresidual) = operands, places
-        dx = empty(*self._like) if dx is None else dx
-        vectors = [empty(*self._vector) if vector is None else vector for vector in vectors]
-        scratch = empty(*self._scratch)
-        self._kernels.batch_norm_grad(
-            self._device,
-            current_stream(self._device),
-            *self._description,
-            addresses(dy, slopes, x, statistics, scratch, dx, *vectors, dresidual),
-        )
-        return places
+        launches.append(epilogue.forward_launch(dtype, extent, op.activation, operands, is_aligned))
+    return Launcher(gpu, launches), room
 
 
-launcher_for = functools.lru_cache(1024)(Launcher)
+@functools.lru_cache(1024)
+def backward_launcher(
+    gpu: Gpu, spec: TensorSpec, activation: Activation, is_aligned: bool
+) -> tuple[Launcher, int]:
+    """Takes a `NormGrad`'s operands and results, and as much scratch as it says here."""
+    dy, x, statistics, slopes, dx, dweight, dbias, dresidual, scratch = map(pointer, range(9))
+    extent, dtype = extent_from(spec.shape, spec.strides, 1), spec.dtype
+    fields = _NormGrad(
+        *(dy, slopes, x, statistics, scratch, dx, dresidual, ExtentField(*extent)),
+        *(act.settings(activation), channel_index(extent)),
+    )
+    emitted = act.emitted(activation.kind)
+    summing, writing = (
+        _functor("NormGrad", fields, dtype, act.TYPE, sums, emitted=emitted)
+        for sums in (True, False)
+    )
+    stored = _StoreGradients(statistics, scratch, dweight, dbias, ExtentField(*extent))
+    table = _SCRATCH_ROWS * extent.channels
+    launches, room = Pass(gpu, dtype, extent, is_aligned, 2).with_totals(
+        summing,
+        scratch + table * sum_dtype(dtype).itemsize,
+        2,
+        _functor("StoreGradients", stored, dtype),
+    )
+    launches.append(Pass(gpu, dtype, extent, is_aligned, 3).plan(writing)[0])
+    return Launcher(gpu, launches), table + room
 
 
+def _vector(size: int, spec: TensorSpec) -> Tensor:
+    return empty((size,), (1,), sum_dtype(spec.dtype), spec.device.index)
+
+
+def forward(gpu: Gpu, x: TensorSpec, op: LiveNorm, operands: Any, places: Any) -> Any:
+    """For a dense `x`. Takes a node's operands and places."""
+    given, (y, statistics, slopes) = NormInputs(*operands), places
+    statistics = _vector(_STATISTICS_ROWS * x.shape[1], x) if statistics is None else statistics
+    rows = 0 if given.moments is None else given.moments.shape[1]
+    is_aligned = are_aligned(*addresses(given.x, y, given.residual))
+    launcher, room = forward_launcher(
+        gpu, x, op, rows, y is not None, given.residual_statistics is not None, is_aligned
+    )
+    scratch = _vector(room, x) if room else None
+    launcher.launch(addresses(*given, y, statistics, slopes, scratch))
+    return places
+
+
+def backward(gpu: Gpu, x: TensorSpec, activation: Activation, operands: Any, places: Any) -> Any:
+    dx, *vectors, dresidual = places
+    dx = x.empty() if dx is None else dx
+    vectors = [_vector(x.shape[1], x) if vector is None else vector for vector in vectors]
+    is_aligned = are_aligned(*addresses(*operands[:2], dx, dresidual))
+    launcher, room = backward_launcher(gpu, x, activation, is_aligned)
+    scratch = _vector(room, x)
+    launcher.launch(addresses(*operands, dx, *vectors, dresidual, scratch))
+    return places
+
+
+@native.or_else(lambda result: result[0] if type(result) is tuple else result)
 def take_statistics(result: Any) -> Tensor:
     """The part of a norm's work that depends on the convolution's runner, for the tuner to time."""
     y, moments = result if type(result) is tuple else (result, None)
-    op, operands = LiveNorm(0.0, 1.0), NormInputs(y, None, None, None, None, moments=moments)
-    launcher_for(describe(y), op.activation).forward(op, operands, [None] * 3)
+    operands = NormInputs(y, None, None, None, None, moments=moments)
+    forward(gpu_of(y.get_device()), describe(y), LiveNorm(0.0, 1.0), operands, [None] * 3)
     return y

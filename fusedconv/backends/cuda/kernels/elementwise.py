@@ -1,27 +1,21 @@
-"""Launches the epilogue kernel and its backward pass."""
+"""Runs the epilogue kernel and its backward passes on tensors of any dtype and layout."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from math import gcd
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, Activation
-from fusedconv.backends.cuda import native
-from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
+from fusedconv.activations import Activation
+from fusedconv.backends import reference, slabs
+from fusedconv.backends import slopes as plain_slopes
+from fusedconv.backends.cuda.jit.launch import gpu_of
+from fusedconv.backends.cuda.kernels import epilogue as launchers
+from fusedconv.backends.cuda.kernels.channel_pass import Extent, extent_from
+from fusedconv.backends.cuda.native import KernelFailure, current_stream, empty, or_else
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.graph.layout import restrided, same_order
-
-_ABSENT = (0, 0)
-
-
-class Extent(NamedTuple):
-    """A dense tensor, as the kernels that have a value for each channel see it."""
-
-    elements: int
-    channels: int
-    channel_stride: int
 
 
 def per_channel(values: Tensor, main: Tensor) -> Tensor:
@@ -46,36 +40,28 @@ def per_element(values: Tensor, main: Tensor) -> Tensor:
     return torch.empty_like(main, dtype=dtype).copy_(values)
 
 
-def as_operand(tensor: Tensor | None) -> tuple[int, int]:
-    return _ABSENT if tensor is None else (tensor.data_ptr(), DTYPE_CODES[tensor.dtype])
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def are_aligned(*addresses: int) -> bool:
+    return gcd(16, *addresses) == 16
 
 
 def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def extent_from(shape: Sequence[int], strides: Sequence[int], dim: int | None) -> Extent:
-    count, channels = math.prod(shape), 1 if dim is None else shape[dim]
-    return Extent(count, channels, count if channels == 1 else strides[dim or 0])
-
-
 def extent_of(dense: Tensor, dim: int | None) -> Extent:
     return extent_from(dense.shape, dense.stride(), dim)
 
 
-def _bias_grad(like: Tensor, extent: Extent, dtype: torch.dtype | None) -> tuple[Any, Any, Any]:
-    """The gradient, a kernel's argument for it, and what must be kept until the launch."""
+def _dtype(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype
+
+
+def _sums(like: Tensor, partials: int, channels: int, dtype: torch.dtype | None) -> tuple[Any, Any]:
+    """Room for a bias's partial sums, and for its gradient."""
     if dtype is None:
-        return None, (0, 0, 0), None
-    device = like.get_device()
-    count = native.kernels[device].partial_sums_count(device, DTYPE_CODES[like.dtype], extent)
-    partials = empty((count,), (1,), sum_dtype(like.dtype), device)
-    dbias = empty((extent.channels,), (1,), dtype, device)
-    return dbias, (partials.data_ptr(), dbias.data_ptr(), DTYPE_CODES[dtype]), partials
+        return None, None
+    device, wide = like.get_device(), sum_dtype(like.dtype)
+    return empty((partials,), (1,), wide, device), empty((channels,), (1,), dtype, device)
 
 
 def in_order_of(tensor: Tensor, result: Tensor) -> Tensor:
@@ -86,6 +72,31 @@ def in_order_of(tensor: Tensor, result: Tensor) -> Tensor:
     return result.copy_(tensor)
 
 
+def _plain_epilogue(
+    x: Tensor,
+    y: Tensor,
+    activation: Activation,
+    dim: int,
+    bias: Tensor | None,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    slopes: Tensor | None = None,
+    mask_gates: bool = False,
+) -> Tensor:
+    z = x.to(sum_dtype(x.dtype))
+    z = reference.add_bias(
+        z if scale is None else z * reference.along(scale, dim, z.dim()), bias, dim
+    )
+    z = z if residual is None else z + residual
+    if mask is not None:
+        z = z.masked_fill(mask <= 0, 0) if mask_gates else z * mask
+    if slopes is not None:
+        plain_slopes.store(z, activation, slopes, y)
+    return y.copy_(reference.activate(z, activation))
+
+
+@or_else(_plain_epilogue)
 def epilogue(
     x: Tensor,
     y: Tensor,
@@ -104,21 +115,12 @@ def epilogue(
     scale = None if scale is None else per_channel(scale, y)
     residual = None if residual is None else per_element(residual, y)
     mask = None if mask is None else per_element(mask, y)
-    native.kernels[device].epilogue(
-        device,
-        current_stream(device),
-        DTYPE_CODES[y.dtype],
-        extent_of(y, None if bias is None and scale is None else dim),
-        (*activation, GRADIENT_PASSES_AT_LIMIT),
-        (y if x is y else in_order_of(x, y)).data_ptr(),
-        y.data_ptr(),
-        0 if slopes is None else slopes.data_ptr(),
-        as_operand(bias),
-        as_operand(scale),
-        as_operand(residual),
-        as_operand(mask),
-        mask_gates,
-    )
+    extent = extent_of(y, None if bias is None and scale is None else dim)
+    given = addresses(y if x is y else in_order_of(x, y), y, bias, scale, residual, mask, slopes)
+    others = _dtype(bias), _dtype(scale), _dtype(residual), _dtype(mask)
+    launchers.forward(
+        gpu_of(device), y.dtype, extent, activation, others, are_aligned(*given[:6]), mask_gates
+    ).launch(given)
     return y
 
 
@@ -130,19 +132,36 @@ def prepare_bias_act(
     if not is_dense or (b is not None and per_channel(b, x) is not b):
         return None
     device = x.get_device()
-    kernels, like = native.kernels[device], (tuple(x.shape), x.stride(), x.dtype, device)
+    like, others = (tuple(x.shape), x.stride(), x.dtype, device), (_dtype(b), None, None, None)
     extent = extent_of(x, None if b is None else dim)
-    options = *activation, GRADIENT_PASSES_AT_LIMIT
-    params = kernels.BiasActParams(DTYPE_CODES[x.dtype], extent, options, as_operand(b)[1])
+    is_aligned = are_aligned(*addresses(x, b))
+    launcher = launchers.forward(gpu_of(device), x.dtype, extent, activation, others, is_aligned)
+    try:
+        launch = launcher.load()
+    except KernelFailure:
+        return None
 
     def run(x: Tensor, b: Tensor | None) -> Tensor:
-        y, bias = empty(*like), 0 if b is None else b.data_ptr()
-        kernels.bias_act(device, current_stream(device), params, x.data_ptr(), bias, y.data_ptr())
+        y, start, bias = empty(*like), x.data_ptr(), 0 if b is None else b.data_ptr()
+        if is_aligned == bool((start | bias) & 15):
+            return epilogue(x, y, activation, dim, b)
+        launch(current_stream(device), (start, y.data_ptr(), bias, 0, 0, 0, 0))
         return y
 
     return run
 
 
+def _plain_activation_grad(
+    dy: Tensor, dx: Tensor, saved: Any, bias: Any, activation: Activation, dim: int, sum_bias: bool
+) -> Tensor | None:
+    if saved is None or activation.kind.smooth:
+        return slabs.activation_grad(dy, dx, saved, bias, activation, dim, sum_bias)
+    gradient = plain_slopes.apply(dy, activation, saved, dx)
+    dx.copy_(gradient)
+    return reference.sum_except(gradient, dim) if sum_bias else None
+
+
+@or_else(_plain_activation_grad)
 def activation_grad(
     dy: Tensor,
     dx: Tensor,
@@ -156,28 +175,30 @@ def activation_grad(
 
     `saved` is the forward pass's slopes, or its input if the activation is smooth.
     """
-    device = dx.get_device()
-    kernels, dtype = native.kernels[device], DTYPE_CODES[dx.dtype]
     extent = extent_of(dx, dim if sum_bias or bias is not None else None)
     bias = None if bias is None else per_channel(bias, dx)
     if saved is not None and activation.kind.smooth:
         saved = per_element(saved, dx)
-    db, sums, _partials = _bias_grad(dx, extent, sum_dtype(dx.dtype) if sum_bias else None)
-    kernels.activation_grad(
-        device,
-        current_stream(device),
-        dtype,
-        extent,
-        (*activation, GRADIENT_PASSES_AT_LIMIT),
-        in_order_of(dy, dx).data_ptr(),
-        address(saved),
-        as_operand(bias),
-        dx.data_ptr(),
-        sums,
+    given = addresses(in_order_of(dy, dx), saved, bias, dx)
+    total = sum_dtype(dx.dtype) if sum_bias else None
+    launcher, partials = launchers.activation_gradient(
+        *(gpu_of(dx.get_device()), dx.dtype, extent, activation, _dtype(bias), total),
+        are_aligned(*given),
     )
+    scratch, db = _sums(dx, partials, extent.channels, total)
+    launcher.launch(given + addresses(scratch, db))
     return db
 
 
+def _plain_epilogue_grad(
+    dy: Tensor, strides: tuple[int, ...], y: Any, mask: Any, scale: Any, bias_dtype: Any, *_: Any
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    dconv, dbias, dresidual = reference.epilogue_grad(dy, y, mask, scale, bias_dtype is not None)
+    dbias = None if dbias is None else dbias.to(bias_dtype)
+    return restrided(dconv, strides), dbias, restrided(dresidual, strides).clone()
+
+
+@or_else(_plain_epilogue_grad)
 def epilogue_grad(
     dy: Tensor,
     strides: tuple[int, ...],
@@ -201,14 +222,15 @@ def epilogue_grad(
     dconv = empty(tuple(dy.shape), strides, dy.dtype, device) if dconv is None else dconv
     dresidual = torch.empty_like(dconv) if needs_residual and scale is not None else None
     extent = extent_of(dconv, None if bias_dtype is None and scale is None else 1)
-    dbias, sums, _partials = _bias_grad(dconv, extent, bias_dtype)
     y = None if y is None else per_element(y, dconv)
     mask = None if mask is None else per_element(mask, dconv)
     scale = None if scale is None else per_channel(scale, dconv)
-    native.kernels[device].epilogue_grad(
-        *(device, current_stream(device), DTYPE_CODES[dy.dtype], extent),
-        *(in_order_of(dy, dconv).data_ptr() if changes else dconv.data_ptr(), address(y)),
-        *(as_operand(mask), as_operand(scale)),
-        *(address(dconv if changes else None), address(dresidual), sums),
+    source, result = (in_order_of(dy, dconv), dconv) if changes else (dconv, None)
+    given = addresses(source, y, mask, scale, result, dresidual)
+    launcher, partials = launchers.gradient(
+        *(gpu_of(device), dy.dtype, extent, _dtype(mask), _dtype(scale), bias_dtype),
+        are_aligned(*given),
     )
+    scratch, dbias = _sums(dconv, partials, extent.channels, bias_dtype)
+    launcher.launch(given + addresses(scratch, dbias))
     return dconv, dbias, dconv if dresidual is None else dresidual

@@ -7,16 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.backends.cuda import native
-from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream
+from fusedconv.backends.cuda.jit import structs
+from fusedconv.backends.cuda.jit.compiler import Variant
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher, gpu_of
+from fusedconv.backends.cuda.jit.structs import Bool, Int, Pointer, pointer
+from fusedconv.backends.cuda.native import DTYPE_CODES
 from fusedconv.backends.folder import FoldJob
 from fusedconv.graph.ops import FOLD_TERM
 
-# The structs of include/fusedconv/fold.h.
+# The structs of include/fusedconv/fold.cuh.
 _RANK, _TERMS = 5, 2
 _WATCHED = struct.Struct("4q")
 _JOB = struct.Struct("14q")
 _TERM = struct.Struct("19q2d")
+_THREADS = 256
+VARIANTS = Variant("fold.cuh", "sample_weights_kernel"), Variant("fold.cuh", "fold_weights_kernel")
+
+
+@structs.struct
+class _Refold:
+    watched: Pointer
+    watched_count: Int
+    jobs: Pointer
+    job_count: Int
+    changed: Pointer
+    overflowed: Pointer
+    force: Bool
+
+
+def launcher(gpu: Gpu, watched: int, jobs: int, force: bool) -> Launcher:
+    """Takes the two tables as one, the scratch and the flag."""
+    tables = pointer(0), watched, pointer(0, watched * _WATCHED.size), jobs
+    parameters = _Refold(*tables, pointer(1), pointer(2), force)
+    pairs = zip(VARIANTS, (watched, gpu.multiprocessors), strict=True)
+    return Launcher(
+        gpu, [Launch(kernel, parameters, (grid,), (_THREADS,)) for kernel, grid in pairs]
+    )
 
 
 def _padded(values: Any, fill: int) -> tuple[int, ...]:
@@ -50,8 +76,9 @@ class NativeFolder:
     """As `Folder`, but `has_overflowed` turns true only once the device has got that far."""
 
     def __init__(self, jobs: list[FoldJob], watched: list[Tensor]) -> None:
-        self._device, count = watched[0].get_device(), len(watched)
-        self._kernels = native.kernels[self._device]
+        gpu, count = gpu_of(watched[0].get_device()), len(watched)
+        self._launchers = [launcher(gpu, count, len(jobs), force) for force in (False, True)]
+        self._launchers[0].load()
         self._tensors = jobs, watched
         self._scratch = watched[0].new_zeros((2, count), dtype=torch.int64)
         fingerprints, changed = (row.data_ptr() for row in self._scratch)
@@ -62,15 +89,12 @@ class NativeFolder:
         # Since it is copied from, PyTorch keeps this memory until the stream is done with it.
         self._host = torch.frombuffer(tables, dtype=torch.uint8).pin_memory()
         self._tables = self._host.to(watched[0].device, non_blocking=True)
-        self._flag, first = ctypes.c_int.from_address(self._host.data_ptr()), self._tables[8:]
-        self._params = self._kernels.RefoldParams(
-            *(first.data_ptr(), count, first.data_ptr() + count * _WATCHED.size, len(jobs)),
-            *(changed, self._host.data_ptr()),
-        )
+        self._flag = ctypes.c_int.from_address(self._host.data_ptr())
+        self._addresses = self._tables[8:].data_ptr(), changed, self._host.data_ptr()
 
     @property
     def has_overflowed(self) -> bool:
         return bool(self._flag.value)
 
     def update(self, force: bool) -> None:
-        self._kernels.refold(self._device, current_stream(self._device), self._params, force)
+        self._launchers[force].launch(self._addresses)

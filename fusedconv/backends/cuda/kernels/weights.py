@@ -1,53 +1,130 @@
 """Launches the kernel that casts, reorders and scales several weights at once."""
 
+import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedconv.backends import nodes as plain
 from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.jit.compiler import Variant, instance
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher, ceil_div, gpu_of
+from fusedconv.backends.cuda.jit.structs import (
+    Divisor,
+    Float,
+    FourLongs,
+    Int,
+    Long,
+    Pointer,
+    divisor,
+    pointer,
+    struct,
+)
 from fusedconv.backends.cuda.kernels import elementwise
-from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
+from fusedconv.backends.cuda.native import empty
 from fusedconv.graph.graph import Node
-from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.layout import dense_strides, restrided
 from fusedconv.graph.ops import FOLD_TERM, Fold, Folds
 from fusedconv.graph.values import TensorSpec, Value, describe
 
-_NO_VECTORS = [0] * 6
+_WARP, _WARPS, _SEGMENT, _MOST_COPIES = 32, 4, 256, 6
+_POINTERS = 7  # For each copy.
+
+
+@struct
+class _WeightCopy:
+    filters: Long
+    from_strides: FourLongs
+    to_strides: FourLongs
+    source: Pointer
+    to: Pointer
+    gamma: Pointer
+    beta: Pointer
+    mean: Pointer
+    variance: Pointer
+    shift: Pointer
+    eps: Float
+
+
+@struct
+class _Job:
+    copy: _WeightCopy
+    groups: Divisor
+    middle: Divisor
+    inner: Divisor
+    length: Int
+    first_block: Int
+
+
+@struct
+class _Jobs:
+    jobs: Annotated[Sequence[_Job], _Job * _MOST_COPIES]  # type: ignore[operator]
+    count: Int
 
 
 class Geometry(NamedTuple):
-    """With the addresses and an eps, these make a `WeightCopy` of include/fusedconv/kernels.h."""
+    """Of one copy, with a filter's dimensions in the order of the result."""
 
-    from_dtype: int
-    to_dtype: int
+    dtypes: tuple[torch.dtype, torch.dtype]
     shape: tuple[int, ...]
     from_strides: tuple[int, ...]
     to_strides: tuple[int, ...]
+    eps: float
 
 
-def _geometry(source: TensorSpec, result: TensorSpec, is_scaled: bool) -> Geometry:
+def _geometry(source: TensorSpec, result: TensorSpec, is_scaled: bool, eps: float = 0) -> Geometry:
     shape, strides = source.shape, [source.strides, result.strides]
     if len(shape) == 1 and not is_scaled:  # The kernel is made for long filters.
         shape, strides = (1, *shape), [(shape[0] * own[0], *own) for own in strides]
-    shape, ours, theirs = ((*each, *[1] * (4 - len(each))) for each in (shape, *strides))
-    return Geometry(DTYPE_CODES[source.dtype], DTYPE_CODES[result.dtype], shape, ours, theirs)
+    padded = ((*each, *[1] * (4 - len(each))) for each in (shape, *strides))
+    dims = list(zip(*padded, strict=True))
+    if dims[0][2] == 1 and not is_scaled:
+        dims[:2] = dims[1], dims[0]
+    if dims[1][2] == 1:
+        dims.append(dims.pop(1))
+    if max(sum((d[0] - 1) * abs(d[i]) for d in dims[1:]) for i in (1, 2)) + _SEGMENT >= 2**31:
+        raise ValueError("fusedconv: a filter spans 2^31 elements")
+    return Geometry((source.dtype, result.dtype), *zip(*dims, strict=True), eps)  # type: ignore[call-arg, arg-type]
 
 
-def _launch(device: int, copies: list[tuple[Any, ...]]) -> None:
-    native.kernels[device].weight_copies(device, current_stream(device), copies)
+@functools.lru_cache(1024)
+def launcher_for(gpu: Gpu, copies: tuple[Geometry, ...]) -> Launcher:
+    """For a few copies between the same dtypes. Takes the pointers of each `_WeightCopy`."""
+    jobs, blocks = [], 0
+    for i, (_, (filters, outer, middle, inner), *strides, eps) in enumerate(copies):
+        pointers = map(pointer, range(i * _POINTERS, (i + 1) * _POINTERS))
+        groups, length = ceil_div(filters, _WARPS), outer * middle * inner
+        copy = _WeightCopy(filters, *strides, *pointers, eps)  # type: ignore[call-arg, arg-type]
+        jobs.append(_Job(copy, divisor(groups), divisor(middle), divisor(inner), length, blocks))
+        blocks += groups * ceil_div(length, _SEGMENT)
+    variant = Variant("weight_copy.cuh", instance("weight_copy_kernel", *copies[0].dtypes))
+    parameters = _Jobs(tuple(jobs), len(jobs))
+    return Launcher(gpu, [Launch(variant, parameters, (blocks,), (_WARP, _WARPS))])
 
 
+@functools.lru_cache(1024)
+def mirroring_launcher(gpu: Gpu, weight: TensorSpec, dtype: torch.dtype) -> Launcher:
+    k, _, r, s = weight.shape
+    backwards = weight._replace(strides=(1, r * s * k, -s * k, -k), dtype=dtype)
+    return launcher_for(gpu, (_geometry(weight, backwards, False),))
+
+
+def _plain_mirror(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    flipped = weight.flip(2, 3).transpose(0, 1).to(dtype)
+    return restrided(flipped, dense_strides(flipped.shape, True))
+
+
+@native.or_else(_plain_mirror)
 def mirrored(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Channels-last, with filters and channels exchanged and the window flipped."""
     (k, c, r, s), device = weight.shape, weight.get_device()
     result = empty((c, k, r, s), dense_strides((c, k, r, s), True), dtype, device)
     last_tap = result.data_ptr() + (r * s - 1) * k * dtype.itemsize
-    backwards = describe(result)._replace(strides=(1, r * s * k, -s * k, -k))
-    geometry = _geometry(describe(weight), backwards, False)
-    _launch(device, [(*geometry, [weight.data_ptr(), last_tap, *_NO_VECTORS], 0)])
+    launcher = mirroring_launcher(gpu_of(device), describe(weight), dtype)
+    launcher.launch((weight.data_ptr(), last_tap, *[0] * (_POINTERS - 2)))
     return result
 
 
@@ -59,17 +136,14 @@ def _are_plain(vectors: Sequence[Value | None]) -> bool:
 class _Copy(NamedTuple):
     geometry: Geometry
     job: int
-    shift_job: (
-        int | None
-    )  # The job that makes the bias of the same norm, which the kernel does too.
-    eps: float
+    shift_job: int | None  # It makes the bias of the same norm, which the kernel does too.
 
 
 class FoldsRunner:
     """Runs a `Folds` node. PyTorch does the jobs that the kernel cannot."""
 
-    def __init__(self, node: Node, op: Folds) -> None:
-        self._op, self._device = op, node.result.spec.device.index
+    def __init__(self, gpu: Gpu, node: Node, op: Folds) -> None:
+        self._op = op
         jobs = list(enumerate(zip(op.jobs, op.split(node.inputs), node.results, strict=True)))
         shifts = {
             (fold, gamma, variance, result.spec.dtype): index
@@ -81,29 +155,31 @@ class FoldsRunner:
             if source and not (mean or beta) and _are_plain((gamma, variance)):
                 dtypes = source.spec.dtype, result.spec.dtype
                 if torch.float64 not in dtypes and len(source.spec.shape) <= 4:
-                    geometry = _geometry(source.spec, result.spec, bool(gamma or variance))
                     shift = shifts.pop((Fold(fold.eps), gamma, variance, dtypes[1]), None)
-                    copies.append(_Copy(geometry, index, shift, fold.eps[0]))
-        self._copies = sorted(copies, key=lambda copy: copy.geometry[:2])  # A launch has one pair.
+                    is_scaled = bool(gamma or variance) or shift is not None
+                    geometry = _geometry(source.spec, result.spec, is_scaled, fold.eps[0])
+                    copies.append(_Copy(geometry, index, shift))
+        copies.sort(key=lambda copy: str(copy.geometry.dtypes))
+        alike = [list(g) for _, g in itertools.groupby(copies, lambda copy: copy.geometry.dtypes)]
+        self._batches = [
+            each[i : i + _MOST_COPIES] for each in alike for i in range(0, len(each), _MOST_COPIES)
+        ]
+        self.launchers = [
+            launcher_for(gpu, tuple(copy.geometry for copy in batch)) for batch in self._batches
+        ]
         taken = {index for copy in copies for index in (copy.job, copy.shift_job)}
         self._others = [index for index, _ in jobs if index not in taken]
-        self._most_filters = max(
-            (c.geometry.shape[0] for c in copies if c.shift_job is not None), default=0
-        )
 
     def __call__(self, operands: list[Any], places: list[Any]) -> list[Any]:
-        pointers, copies = elementwise.addresses(*operands), []
-        # The kernel writes each norm's scale too, which nothing reads.
-        scales = empty((self._most_filters,), (1,), torch.float32, self._device)
-        for geometry, job, shift_job, eps in self._copies:
-            source, mean, gamma, variance, beta = pointers[job * FOLD_TERM : (job + 1) * FOLD_TERM]
-            outputs = 0, 0
-            if shift_job is not None:
-                _, mean, _, _, beta = pointers[shift_job * FOLD_TERM : (shift_job + 1) * FOLD_TERM]
-                outputs = scales.data_ptr(), places[shift_job].data_ptr()
-            addresses = [source, places[job].data_ptr(), gamma, beta, mean, variance, *outputs]
-            copies.append((*geometry, addresses, eps))
-        _launch(self._device, copies)
+        given = self._op.split(elementwise.addresses(*operands))
+        for launcher, batch in zip(self.launchers, self._batches, strict=True):
+            addresses: list[int] = []
+            for _, job, shift_job in batch:
+                (source, mean, gamma, variance, beta), shift = given[job], 0
+                if shift_job is not None:
+                    (_, mean, _, _, beta), shift = given[shift_job], places[shift_job].data_ptr()
+                addresses += source, places[job].data_ptr(), gamma, beta, mean, variance, shift
+            launcher.launch(addresses)
         for job in self._others:
             own = operands[job * FOLD_TERM : (job + 1) * FOLD_TERM]
             plain.fold_into(self._op.jobs[job], own, places[job])

@@ -8,14 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedconv.backends import nodes as plain
+from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import APART, FOLLOWER, POOL, SHORTCUT, STEM, TORCH, Choice
-from fusedconv.backends.cuda.kernels import hopper, images
+from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
+from fusedconv.backends.cuda.kernels import images
+from fusedconv.backends.cuda.kernels.hopper.candidates import choices
+from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.tuning import runners
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
 from fusedconv.backends.problem import JoinedProblem
 
 RunConv = Callable[..., Tensor]  # Takes a problem and its six operands.
+_max_pool = native.or_else(lambda y, window: plain.pool(window, y))(images.max_pool)
 
 
 def kernel_operands(joins: int, x: Tensor, weight: Tensor, bias: Any, *others: Any) -> Any:
@@ -42,7 +48,7 @@ class JoinedRunner:
         )
         self._main: Any = functools.partial(run_conv, p.main)
         if joins:
-            self._main = hopper.HopperRunner(p.main, choice, *_joined(p, joins))
+            self._main = HopperRunner(p.main, choice, *parts_taken(p, joins))
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, other: Any, *rest: Any) -> Any:
         shortcut_weight, next_weight, next_bias = rest
@@ -51,27 +57,30 @@ class JoinedRunner:
         y = self._main(*kernel_operands(self._joins, x, weight, bias, other, *rest))
         if self._follower:
             return y, self._follower(y, next_weight, next_bias, None, None, None)
-        return y if self._window is None else images.max_pool(y, self._window)
+        return y if self._window is None else _max_pool(y, self._window)
 
 
-def _joined(p: JoinedProblem, joins: int) -> tuple[Any, Any]:
+def parts_taken(p: JoinedProblem, joins: int) -> tuple[Any, Any]:
     return p.shortcut if joins & SHORTCUT else None, p.follower if joins & FOLLOWER else None
 
 
-def own_choices(p: JoinedProblem) -> Iterator[Choice]:
+def own_choices(gpu: Gpu, p: JoinedProblem) -> Iterator[Choice]:
     if p.window is not None:
-        yield from (c._replace(joins=POOL) for c in hopper.choices(p.main) if c.kind == STEM)
+        yield from (c._replace(joins=POOL) for c in choices(gpu, p.main) if c.kind == STEM)
         return
     present = SHORTCUT * (p.shortcut is not None) | FOLLOWER * (p.follower is not None)
     for joins in (SHORTCUT | FOLLOWER, SHORTCUT, FOLLOWER):
         if joins & present == joins:
-            yield from (c._replace(joins=joins) for c in hopper.choices(p.main, *_joined(p, joins)))
+            yield from (
+                c._replace(joins=joins) for c in choices(gpu, p.main, *parts_taken(p, joins))
+            )
 
 
 class JoinedSearch:
     def __init__(self, problem: JoinedProblem, settings: Settings, run_conv: RunConv) -> None:
         self._problem, self._run_conv = problem, run_conv
-        self._own = list(own_choices(problem)) if settings.cudnn_enabled else []
+        gpu = gpu_of(problem.main.x.device.index)
+        self._own = list(own_choices(gpu, problem)) if settings.cudnn_enabled else []
         parts = [part and ConvSearch(part, settings) for part in problem.parts]
         self.family = " | ".join([*(p.family if p else "-" for p in parts), str(problem.window)])
         self.key = " | ".join([*(p.key if p else "-" for p in parts), str(problem.window)])
@@ -91,7 +100,10 @@ class JoinedSearch:
 
     def build(self, choice: Choice) -> JoinedRunner | None:
         is_valid = choice == Choice(APART) or choice in self._own
-        return JoinedRunner(self._problem, choice, self._run_conv) if is_valid else None
+        try:
+            return JoinedRunner(self._problem, choice, self._run_conv) if is_valid else None
+        except native.KernelFailure:
+            return None
 
     @functools.cached_property
     def trial(self) -> Trial:

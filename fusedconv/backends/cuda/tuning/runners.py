@@ -13,7 +13,8 @@ from torch import Tensor
 from fusedconv.backends import reference
 from fusedconv.backends.cuda.choice import FUSED, OWN, TORCH, Choice
 from fusedconv.backends.cuda.cudnn.plans import CudnnRunner
-from fusedconv.backends.cuda.kernels import elementwise, hopper, weights
+from fusedconv.backends.cuda.kernels import elementwise, weights
+from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
 from fusedconv.graph.layout import dense_strides, restrided
@@ -85,5 +86,5 @@ class MirroredRunner:
 
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:
     if choice.kind in OWN:
-        return hopper.HopperRunner(problem, choice)
+        return HopperRunner(problem, choice)
     return (CudnnRunner if choice.kind == FUSED else SplitRunner)(problem, choice)

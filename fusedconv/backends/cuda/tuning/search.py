@@ -12,7 +12,11 @@ from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import FUSED, HALO, OWN, SPLIT, STEM, TORCH, Choice
 from fusedconv.backends.cuda.cudnn import gate
 from fusedconv.backends.cuda.cudnn.plans import describe_graph
-from fusedconv.backends.cuda.kernels import batch_norm, hopper, images
+from fusedconv.backends.cuda.jit.compiler import compile_ahead
+from fusedconv.backends.cuda.jit.launch import gpu_of
+from fusedconv.backends.cuda.kernels import batch_norm, images
+from fusedconv.backends.cuda.kernels.hopper import candidates
+from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
 from fusedconv.backends.cuda.tuning import runners
 from fusedconv.backends.cuda.tuning.runners import Runner
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
@@ -64,7 +68,7 @@ def _form(spec: TensorSpec | None) -> str:
 class ConvSearch:
     def __init__(self, problem: ConvProblem, settings: Settings) -> None:
         p = self._problem = problem
-        self._settings = settings
+        self._settings, self._gpu = settings, gpu_of(p.x.device.index)
         self._cudnn = native.cudnn[p.x.device.index]
         self.family = (
             f"{_environment(p.x.device.index)}; {' '.join(map(_form, p.specs))} -> {p.dtype} "
@@ -113,7 +117,7 @@ class ConvSearch:
 
     @functools.cached_property
     def _own(self) -> list[Choice]:
-        return list(hopper.choices(self._problem)) if self.suits_cudnn else []
+        return list(candidates.choices(self._gpu, self._problem)) if self.suits_cudnn else []
 
     @functools.cached_property
     def _mirror(self) -> "ConvSearch | None":
@@ -175,6 +179,8 @@ class ConvSearch:
 
     def candidates(self, exhaustive: bool = False) -> Iterator[Choice]:
         """Without `exhaustive`, compiles only where that can pay."""
+        ours = (Convolution(self._gpu, self._problem, choice).variant for choice in self._own)
+        compile_ahead(ours, self._gpu.capability)
         yield Choice(TORCH)
         if not self.suits_cudnn:
             return
@@ -202,7 +208,7 @@ class ConvSearch:
             return None
         try:
             runner = runners.build_runner(self._problem, choice)
-        except self._cudnn.Unsupported:
+        except (self._cudnn.Unsupported, native.KernelFailure):
             return None
         # Enough to transpose every tensor, so that inference needs no more memory than PyTorch's.
         # A gradient's engines also keep partial sums.

@@ -1,9 +1,10 @@
 // upfirdn2d for any filter, factors and strides. A thread owns one output and reads its taps from
 // global memory, so this kernel runs only when the other two decline.
+#pragma once
+
 #include "fusedconv/polyphase.cuh"
 
 namespace fusedconv {
-namespace {
 
 constexpr int kThreads = 256;
 
@@ -16,15 +17,15 @@ __device__ Overlap overlap_of(const Axis& axis, int output) {
   const Phase phase = phase_of(axis, output);
   const int count = phase.tap < axis.taps ? (axis.taps - phase.tap - 1) / axis.up + 1 : 0;
   const int first = max(phase.sample, 0);
-  return {first, min(phase.sample + count, axis.in), phase.tap + (first - phase.sample) * axis.up};
+  return {first, min(phase.sample + count, axis.size), phase.tap + (first - phase.sample) * axis.up};
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    upfirdn2d_general_kernel(const UpfirdnParams p, int64_t count) {
+    upfirdn2d_general_kernel(const UpfirdnParams p) {
   using F = Acc<T>;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index >= count) return;
+  if (index >= p.batch * p.y_strides.n) return;
   const Overlap rows = overlap_of(p.rows, index / p.y_strides.h % p.rows.out);
   const Overlap columns = overlap_of(p.columns, index / p.y_strides.w % p.columns.out);
   const T* x = static_cast<const T*>(p.x) + index / p.y_strides.n * p.x_strides.n +
@@ -40,19 +41,6 @@ __global__ void __launch_bounds__(kThreads)
     sum += p.separable ? tap_at<F>(p, i, size) * row_sum : row_sum;
   }
   static_cast<T*>(p.y)[index] = static_cast<T>(sum * static_cast<F>(p.gain));
-}
-
-}  // namespace
-
-void launch_upfirdn2d(const UpfirdnParams& p, cudaStream_t stream) {
-  if (!launch_upfirdn2d_streaming(p, stream) && !launch_upfirdn2d_tiled(p, stream)) {
-    const int64_t count = p.batch * p.channels * p.rows.out * p.columns.out;
-    dispatch_dtype(p.dtype, [&](auto zero) {
-      upfirdn2d_general_kernel<decltype(zero)>
-          <<<grid_size(ceil_div(count, kThreads)), kThreads, 0, stream>>>(p, count);
-    });
-  }
-  check(cudaGetLastError(), "launching the upfirdn2d kernel");
 }
 
 }  // namespace fusedconv

@@ -1,0 +1,124 @@
+"""Says which kernels a graph will ask for, so that they compile side by side. It needs no GPU.
+
+A kernel that is missing here is only slower to come: it compiles when it is first launched.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from fusedconv.backends.cuda import native, problems
+from fusedconv.backends.cuda.choice import HALO, STEM
+from fusedconv.backends.cuda.jit.compiler import Variant, compile_ahead
+from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
+from fusedconv.backends.cuda.kernels import (
+    batch_norm,
+    epilogue,
+    folder,
+    images,
+    pointwise,
+    weights,
+)
+from fusedconv.backends.cuda.kernels.channel_pass import extent_from
+from fusedconv.backends.cuda.kernels.hopper import candidates
+from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
+from fusedconv.backends.cuda.tuning import joined, runners
+from fusedconv.backends.dtypes import sum_dtype
+from fusedconv.backends.problem import DATA_GRAD, ConvProblem
+from fusedconv.graph import ops
+from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.values import TensorSpec
+
+
+def _epilogue(gpu: Gpu, y: TensorSpec, activation: Any, others: Any, gates: bool) -> Launcher:
+    """`others` describe the bias, the scale, the residual and the mask."""
+    kept = y.dtype, torch.bool, torch.int8
+    dtypes = tuple(x and (x.dtype if x.dtype in kept else sum_dtype(y.dtype)) for x in others)
+    extent = extent_from(y.shape, y.strides, 1 if any(others[:2]) else None)
+    return epilogue.forward(gpu, y.dtype, extent, activation, dtypes, True, gates)
+
+
+def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launcher | Convolution]:
+    if p.has_epilogue:
+        yield _epilogue(gpu, p.result, p.activation, p.specs[2:], p.mask_gates)
+    is_thin = p.direction != DATA_GRAD and p.x.shape[1] < images.PADDED_CHANNELS
+    if is_thin and p.channels_last and p.dtype != torch.float64:
+        yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
+    if (tune or p.has_epilogue) and (mirror := runners.mirror_of(p)):
+        yield weights.mirroring_launcher(gpu, p.weight, p.dtype)
+        p = mirror
+    for choice in candidates.choices(gpu, p):
+        if tune or choice.kind in (STEM, HALO):
+            yield Convolution(gpu, p, choice)
+
+
+def _live_norm(gpu: Gpu, node: Node, op: ops.LiveNorm) -> Iterator[Launcher]:
+    given = ops.NormInputs(*node.inputs)
+    rows, writes = given.moments.spec.shape[1] if given.moments else 0, node.results[0] is not None
+    options = rows, writes, given.residual_statistics is not None, True
+    yield batch_norm.forward_launcher(gpu, given.x.spec, op, *options)[0]
+
+
+def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolution]:
+    """For a convolution, those of all the candidates that the tuner may try."""
+    op, specs = node.op, problems.specs_of(node)
+    dbias = node.results[1].spec.dtype if any(node.results[1:2]) else None
+    if type(op) in (ops.Conv, ops.DataGrad, ops.WeightGrad):
+        yield from _around_convolution(gpu, problems.problem_of(node), tune)
+    elif type(op) is ops.Pointwise:
+        aligned = tuple(v.offset * v.spec.dtype.itemsize % 16 == 0 for v in node.inputs)
+        results = tuple(value.spec for value in node.results)
+        yield pointwise.launcher_for(gpu, op, tuple(specs), results, aligned)
+    elif type(op) is ops.Epilogue:
+        yield _epilogue(gpu, node.result.spec, op.activation, (*specs[1:], None), False)
+    elif type(op) is ops.LiveNorm:
+        yield from _live_norm(gpu, node, op)
+    elif type(op) is ops.NormGrad:
+        yield batch_norm.backward_launcher(gpu, specs[1], op.activation, True)[0]
+    elif type(op) is ops.EpilogueGrad:
+        (dy, _, mask, scale), dim = specs, 1 if dbias or specs[3] else None
+        others = mask and mask.dtype, scale and scale.dtype, dbias
+        yield epilogue.gradient(gpu, dy.dtype, extent_from(*dy[:2], dim), *others, True)[0]
+    elif type(op) is ops.ActivationGrad:
+        described = specs[0].dtype, extent_from(*specs[0][:2], 1 if dbias else None), op.activation
+        yield epilogue.activation_gradient(gpu, *described, None, dbias, True)[0]
+    elif type(op) is ops.MaxPool and images.suits_pool(specs[0], op.window):
+        yield images.pool_launcher(gpu, specs[0], op.window, any(node.results[1:]))
+    elif type(op) is ops.MaxPoolGrad and specs[1].dtype == torch.uint8:
+        yield images.pool_gradient_launcher(gpu, node.result.spec, op.window)
+    elif type(op) is ops.Folds:
+        yield from weights.FoldsRunner(gpu, node, op).launchers
+
+
+def launches_of_graph(
+    gpu: Gpu, graph: Graph, tune: bool, joinable: Iterable[tuple[Any, ...]] = ()
+) -> Iterator[Launcher | Convolution]:
+    """`joinable` has the groups of nodes that may become one. See `passes.joining`."""
+    seen = set()
+    for node in graph.nodes:
+        if type(node.op) is ops.Conv:  # A network repeats its layers.
+            if (problem := problems.problem_of(node)) in seen:
+                continue
+            seen.add(problem)
+        if all(value.spec.device == graph.device for value in node.inputs if value):
+            yield from launches_of(gpu, node, tune)
+    for p in dict.fromkeys(problems.joined_problem_of(*nodes) for nodes in joinable):
+        for choice in joined.own_choices(gpu, p):
+            yield Convolution(gpu, p.main, choice, *joined.parts_taken(p, choice.joins))
+    if graph.folds:
+        yield folder.launcher(gpu, 1, 1, False)
+
+
+def _variants(found: Launcher | Convolution) -> list[Variant]:
+    if isinstance(found, Launcher):
+        return [launch.variant for launch in found.launches]
+    return [found.variant]
+
+
+def start_compiling(tune: bool, graph: Graph, joinable: Iterable[tuple[Any, ...]] = ()) -> None:
+    """`tune` overrides `cudnn.benchmark`."""
+    if graph.device.type == "cuda" and native.kernels[graph.device.index]:
+        gpu, tune = gpu_of(graph.device.index), tune or torch.backends.cudnn.benchmark
+        for found in launches_of_graph(gpu, graph, tune, joinable):
+            compile_ahead(_variants(found), gpu.capability)

@@ -1,0 +1,1 @@
+"""Compiles kernels at their first use, caches them and launches them."""

@@ -1,0 +1,1 @@
+"""Our own tensor-core convolutions, for compute capability 9.0."""

@@ -1,0 +1,43 @@
+"""Describes a graph's convolutions and their gradients as problems for the tuner."""
+
+import functools
+from typing import Any
+
+from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem, JoinedProblem
+from fusedconv.graph import ops
+from fusedconv.graph.graph import Node
+from fusedconv.graph.values import TensorSpec
+
+# A problem remembers its runner, so equal layers and later plans share one.
+conv_problem = functools.lru_cache(1024)(ConvProblem)
+joined_problem = functools.lru_cache(256)(JoinedProblem)
+
+
+def specs_of(node: Node) -> list[Any]:
+    return [value and value.spec for value in node.inputs]
+
+
+def forward_problem(op: ops.Conv, specs: Any, result: TensorSpec) -> ConvProblem:
+    geometry = op.stride, op.padding, op.dilation, op.groups
+    shape: Any = result.shape
+    described = result.dtype, shape, op.channels_last
+    return conv_problem(
+        *specs, *geometry, op.activation, *described, feeds_norm=op.feeds_norm, is_placed=True
+    )
+
+
+def problem_of(node: Any) -> ConvProblem:
+    """For a `Conv`, a `DataGrad` or a `WeightGrad`."""
+    op, specs, result, absent = node.op, specs_of(node), node.result.spec, (None,) * 4
+    if type(op) is ops.DataGrad:
+        dy, weight, addend, gate = specs
+        forward = forward_problem(op.conv, (result, weight, *absent), dy)
+        return forward.gradient(DATA_GRAD, bool(addend), bool(gate))
+    if type(op) is ops.WeightGrad:
+        return forward_problem(op.conv, (specs[0], result, *absent), specs[1]).gradient(WEIGHT_GRAD)
+    return forward_problem(op, specs, result)
+
+
+def joined_problem_of(main: Node, shortcut: Any, follower: Any, pool: Any) -> JoinedProblem:
+    parts = (node and problem_of(node) for node in (main, shortcut, follower))
+    return joined_problem(*parts, pool and pool.op.window)

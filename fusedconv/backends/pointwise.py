@@ -1,0 +1,59 @@
+"""Evaluates an expression with PyTorch's operators."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedconv.backends import reference
+from fusedconv.graph.expression import NUMBER, OPERAND, TERM, Expression, Symbol
+from fusedconv.graph.ops import Pointwise
+
+aten = torch.ops.aten
+
+# Where `aten` has no such name, takes no number in first place, or has further arguments.
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
+    "div": operator.truediv,
+    "where": lambda mask, *sides: torch.where(
+        mask != 0, *(torch.as_tensor(x, dtype=mask.dtype, device=mask.device) for x in sides)
+    ),
+    "as_float16": Tensor.half,
+    "as_bfloat16": Tensor.bfloat16,
+    "as_float32": Tensor.float,
+    "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
+    "leaky_relu_backward": lambda dy, x, slope: torch.where(x > 0, dy, dy * slope),
+    "gelu_tanh": functools.partial(aten.gelu, approximate="tanh"),
+    "gelu_tanh_backward": functools.partial(aten.gelu_backward, approximate="tanh"),
+    "elu_backward": lambda dy, *rest: aten.elu_backward(dy, *rest[:3], False, rest[3]),
+}
+
+
+def evaluate(
+    expression: Expression, operands: Sequence[Tensor], numbers: Sequence[float], dtype: torch.dtype
+) -> list[Tensor]:
+    """All arithmetic is in `dtype`."""
+    known: dict[str, Any] = {OPERAND: [x.to(dtype) for x in operands], NUMBER: numbers, TERM: []}
+
+    def value(argument: Symbol | float) -> Any:
+        return known[argument.kind][argument.position] if type(argument) is Symbol else argument
+
+    for name, arguments in expression.terms:
+        function = _FUNCTIONS.get(name) or getattr(aten, name)
+        known[TERM].append(function(*map(value, arguments)).to(dtype))
+    return list(map(value, expression.results))
+
+
+def run(op: Pointwise, operands: list[Any], places: list[Any]) -> list[Any]:
+    given = [
+        reference.along(x, 1, places[0].dim()) if i in op.per_channel else x
+        for i, x in enumerate(operands)
+    ]
+    results = evaluate(op.expression, given, op.numbers, op.precision)
+    # The first place may be an operand's, which another result may be.
+    for place, result in reversed(list(zip(places, results, strict=True))):
+        place.copy_(result)
+    return places
