@@ -6,12 +6,7 @@ PYTHON := .venv/bin/python
 needs = .venv/$(1).txt
 endif
 
-# A wheel is for other machines too, so it follows only what the caller asked for.
-ARCHITECTURES := $(TORCH_CUDA_ARCH_LIST)
-# Compiling for this machine's GPUs alone is several times faster than for all.
-TORCH_CUDA_ARCH_LIST ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader \
-	2>/dev/null | grep -E '^([89]|[1-9][0-9])\.[0-9]$$' | sort -u)
-BUILD = TORCH_CUDA_ARCH_LIST="$(strip $(TORCH_CUDA_ARCH_LIST))" $(PYTHON) setup.py -q build_ext --inplace
+BUILD = $(PYTHON) setup.py -q build_ext --inplace
 TOOLS = memcheck racecheck initcheck
 
 .PHONY: demo test bench wheel stress sanitize lint clean
@@ -29,7 +24,7 @@ bench: $(call needs,bench)
 	$(PYTHON) -m fusedconv bench $(ARGS)
 
 wheel: $(call needs,wheel)
-	TORCH_CUDA_ARCH_LIST="$(ARCHITECTURES)" $(PYTHON) -m build
+	$(PYTHON) -m build
 
 stress: $(call needs,test)
 	$(BUILD)

@@ -1,14 +1,19 @@
-#include "fusedconv/conv_plan.h"
+#include "conv_plan.h"
 
+// With this the module links no NVIDIA library, and so serves a PyTorch of any CUDA release.
+#define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
+#define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
 #include <algorithm>
 #include <map>
 #include <mutex>
 
-#include "fusedconv/runtime.h"
+#include "driver.h"
 
 static_assert(CUDNN_FRONTEND_VERSION >= 12800, "fusedconv needs cuDNN frontend 1.28 or later");
+
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace fusedconv {
 namespace {
@@ -17,14 +22,15 @@ namespace fe = cudnn_frontend;
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 using Shape = std::array<int64_t, 4>;
 
-// The frontend takes pointers sorted by these.
+// In the order of ConvPlan::Pointers.
 enum Uid : int64_t { kX = 1, kWeight, kScale, kResidual, kBias, kMask, kY };
 
 using fusedconv::check;
 
 void check(cudnnStatus_t status, const char* what) {
   if (status == CUDNN_STATUS_SUCCESS) return;
-  throw std::runtime_error(std::string("fusedconv: ") + what + ": " + cudnnGetErrorString(status));
+  throw std::runtime_error(std::string("fusedconv: ") + what + ": " +
+                           fe::detail::get_error_string(status));
 }
 
 void require(fe::error_t status) {
@@ -33,7 +39,7 @@ void require(fe::error_t status) {
 
 void require(cudnnStatus_t status) {
   if (status == CUDNN_STATUS_SUCCESS) return;
-  throw Unsupported(std::string("fusedconv: cuDNN: ") + cudnnGetErrorString(status));
+  throw Unsupported(std::string("fusedconv: cuDNN: ") + fe::detail::get_error_string(status));
 }
 
 // A thread keeps one handle a device and hands it on when it ends. None is ever destroyed: at exit
@@ -68,7 +74,7 @@ class ThreadHandles {
     cudnnHandle_t handle = idle ? idle.mapped() : nullptr;
     if (handle == nullptr) {
       RelaxedCapture relaxed;
-      check(cudnnCreate(&handle), "cudnnCreate");
+      check(fe::detail::create_handle(&handle), "cudnnCreate");
     }
     return handle;
   }
@@ -76,10 +82,10 @@ class ThreadHandles {
   std::map<int, cudnnHandle_t> held_;
 };
 
-cudnnHandle_t handle_for(int device, cudaStream_t stream) {
+cudnnHandle_t handle_for(int device, CUstream stream) {
   thread_local ThreadHandles handles;
   cudnnHandle_t handle = handles.get(device);
-  check(cudnnSetStream(handle, stream), "cudnnSetStream");
+  check(fe::detail::set_stream(handle, stream), "cudnnSetStream");
   return handle;
 }
 
@@ -144,6 +150,8 @@ class Graph : public fe::graph::Graph {
     if (g.mask) combine(fe::PointwiseMode_t::MUL, kMask, g.y, *g.mask);
     if (g.act != Act::kLinear) y = pointwise(with_shape(y, g.y), to_cudnn(g.act, g.alpha));
     with_shape(y, g.y)->set_output(true).set_uid(kY);
+    uids_.push_back(kY);
+    std::sort(uids_.begin(), uids_.end());
     require(validate());
     require(build_operation_graph(handle_for(g.device, nullptr)));
   }
@@ -163,20 +171,25 @@ class Graph : public fe::graph::Graph {
     for (const auto& [knob, value] : knobs) {
       const auto type = static_cast<cudnnBackendKnobType_t>(knob);
       const auto choice = choices.emplace_back(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR).get_ptr();
-      require(cudnnBackendSetAttribute(choice, CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE,
-                                       CUDNN_TYPE_KNOB_TYPE, 1, &type));
-      require(cudnnBackendSetAttribute(choice, CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, CUDNN_TYPE_INT64,
-                                       1, &value));
-      require(cudnnBackendFinalize(choice));
+      require(fe::detail::set_attribute(choice, CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE,
+                                        CUDNN_TYPE_KNOB_TYPE, 1, &type));
+      require(fe::detail::set_attribute(choice, CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, CUDNN_TYPE_INT64,
+                                        1, &value));
+      require(fe::detail::finalize(choice));
     }
     auto config = fe::make_shared_backend_pointer(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
     require(fe::detail::create_engine_config(config, engine, choices));
     return config;
   }
 
-  void build_plan(const fe::ManagedOpaqueDescriptor& config) {
-    require(build_plan_at_index(add(config)));
+  std::shared_ptr<fe::ExecutionPlan> build_plan(const fe::ManagedOpaqueDescriptor& config) {
+    const int64_t index = add(config);
+    require(build_plan_at_index(index));
+    return plans.execution_plans[index];
   }
+
+  // Those of the operands and the result, sorted.
+  const std::vector<int64_t>& uids() const { return uids_; }
 
   EngineConfig describe(const fe::ManagedOpaqueDescriptor& descriptor) {
     EngineConfig config{};
@@ -233,11 +246,13 @@ class Graph : public fe::graph::Graph {
   }
 
   Tensor input(Uid uid, const Shape& shape, DType dtype) {
+    uids_.push_back(uid);
     return with_shape(
         tensor(fe::graph::Tensor_attributes().set_uid(uid).set_data_type(to_cudnn(dtype))), shape);
   }
 
   bool channels_last_;
+  std::vector<int64_t> uids_;
 };
 
 // A CUDA graph refers to a plan's GPU code without owning it, and never says when it is done.
@@ -248,6 +263,11 @@ void keep_forever(std::shared_ptr<ConvPlan> plan) {
 thread_local bool graph_owner_holds_plans = false;
 
 }  // namespace
+
+void bind_cudnn() {
+  fe::cudnn_dlhandle = dlopen("libcudnn.so.9", RTLD_LAZY | RTLD_NOLOAD);
+  if (fe::cudnn_dlhandle == nullptr) throw std::runtime_error("PyTorch has not loaded cuDNN 9");
+}
 
 void set_graph_owner_holds_plans(bool holds) { graph_owner_holds_plans = holds; }
 
@@ -268,7 +288,7 @@ struct ConvPlan::State {
 
   Graph graph;
   int device;
-  int64_t workspace_bytes = 0;
+  std::shared_ptr<fe::ExecutionPlan> plan;
   bool captured = false;
   std::mutex mutex;  // cuDNN does not promise that two threads may execute one plan.
 };
@@ -277,8 +297,7 @@ ConvPlan::ConvPlan(const ConvGraph& description, int64_t engine, const Knobs& kn
   DeviceGuard guard(description.device);
   RelaxedCapture relaxed;
   state_ = std::make_unique<State>(description);
-  state_->graph.build_plan(state_->graph.config_of(engine, knobs));
-  require(state_->graph.get_workspace_size(state_->workspace_bytes));
+  state_->plan = state_->graph.build_plan(state_->graph.config_of(engine, knobs));
 }
 
 ConvPlan::~ConvPlan() {
@@ -286,11 +305,11 @@ ConvPlan::~ConvPlan() {
   state_.reset();
 }
 
-int64_t ConvPlan::workspace_bytes() const { return state_->workspace_bytes; }
+int64_t ConvPlan::workspace_bytes() const { return state_->plan->getWorkspaceSize(); }
 
-void ConvPlan::execute(cudaStream_t stream, const Pointers& p) {
+void ConvPlan::execute(CUstream stream, const Pointers& p) {
   void* sorted[kY];
-  int count = 0;
+  size_t count = 0;
   for (void* pointer : {p.x, p.weight, p.scale, p.residual, p.bias, p.mask, p.y}) {
     // A misaligned pointer can kill the CUDA context.
     if (reinterpret_cast<uintptr_t>(pointer) % 16 != 0) {
@@ -298,20 +317,27 @@ void ConvPlan::execute(cudaStream_t stream, const Pointers& p) {
     }
     if (pointer != nullptr) sorted[count++] = pointer;
   }
+  const std::vector<int64_t>& uids = state_->graph.uids();
+  if (count != uids.size()) throw std::invalid_argument("fusedconv: the plan has other operands");
   DeviceGuard guard(state_->device);
   cudnnHandle_t handle = handle_for(state_->device, stream);
   std::lock_guard lock(state_->mutex);
   if (!state_->captured && !graph_owner_holds_plans) {
-    cudaStreamCaptureStatus status;
-    check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
-    state_->captured = status != cudaStreamCaptureStatusNone;
+    CUstreamCaptureStatus status;
+    check(FC_DRIVER(cuStreamIsCapturing)(stream, &status), "cuStreamIsCapturing");
+    state_->captured = status != CU_STREAM_CAPTURE_STATUS_NONE;
     if (state_->captured) keep_forever(shared_from_this());
   }
-  require(state_->graph.execute(handle, sorted, count, p.workspace));
+  // Graph::execute would load a libcudart, which need not be PyTorch's, to look for a context.
+  require(fe::detail::execute(handle, state_->plan.get(), sorted, uids, p.workspace));
 }
 
-int64_t cudnn_runtime_version() { return cudnnGetVersion(); }
+int64_t cudnn_runtime_version() { return fe::detail::get_backend_version(); }
 int64_t cudnn_frontend_version() { return CUDNN_FRONTEND_VERSION; }
-int64_t cudnn_newest_device() { return cudnnGetMaxDeviceVersion(); }
+
+int64_t cudnn_newest_device() {
+  void* function = fe::detail::get_symbol("cudnnGetMaxDeviceVersion");
+  return reinterpret_cast<decltype(cudnnGetMaxDeviceVersion)*>(function)();
+}
 
 }  // namespace fusedconv

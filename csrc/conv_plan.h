@@ -1,16 +1,17 @@
 // A convolution and its epilogue as one cuDNN graph. The frontend's header stays in conv_plan.cpp.
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include <cuda.h>
 
 #include <array>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <stdexcept>
 #include <utility>
 #include <vector>
 
-#include "fusedconv/types.h"
+#include "types.h"
 
 namespace fusedconv {
 
@@ -51,6 +52,9 @@ struct Unsupported : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Binds the cuDNN that PyTorch has loaded. Call it before all else here.
+void bind_cudnn();
+
 // cuDNN's suggestions, best first. Empty if it has none.
 std::vector<EngineConfig> suggest_engines(const ConvGraph& graph);
 
@@ -65,7 +69,7 @@ class ConvPlan : public std::enable_shared_from_this<ConvPlan> {
   ~ConvPlan();
 
   int64_t workspace_bytes() const;
-  void execute(cudaStream_t stream, const Pointers& pointers);
+  void execute(CUstream stream, const Pointers& pointers);
 
  private:
   struct State;

@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "fusedconv/conv_plan.h"
+#include "conv_plan.h"
 
 namespace py = pybind11;
 using namespace fusedconv;
@@ -39,14 +39,14 @@ ConvGraph make_graph(int device, int direction, int dtype, bool channels_last, S
 void execute(ConvPlan& plan, uintptr_t stream, uintptr_t x, uintptr_t weight, uintptr_t scale,
              uintptr_t residual, uintptr_t bias, uintptr_t mask, uintptr_t y, uintptr_t workspace) {
   const auto at = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
-  plan.execute(reinterpret_cast<cudaStream_t>(stream), {at(x), at(weight), at(scale), at(residual),
-                                                        at(bias), at(mask), at(y), at(workspace)});
+  plan.execute(reinterpret_cast<CUstream>(stream), {at(x), at(weight), at(scale), at(residual),
+                                                    at(bias), at(mask), at(y), at(workspace)});
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_cudnn, m) {
-  m.attr("cuda_version") = CUDART_VERSION;
+  bind_cudnn();
   m.attr("frontend_version") = cudnn_frontend_version();
   m.def("runtime_version", &cudnn_runtime_version);
   m.def("newest_device", &cudnn_newest_device);

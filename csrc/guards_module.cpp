@@ -9,7 +9,7 @@
 #include <tuple>
 #include <vector>
 
-#include "fusedconv/tensor_watch.h"
+#include "tensor_watch.h"
 
 namespace py = pybind11;
 
