@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -16,6 +17,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 _cache = tempfile.TemporaryDirectory(prefix="fusedconv-tests-")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each tunes for itself, and all share the first process's compiled kernels.
+    (_kernels := Path(os.environ["FUSEDCONV_CACHE_DIR"], "kernels-v1")).mkdir(exist_ok=True)
+    Path(_cache.name, _kernels.name).symlink_to(_kernels)
 os.environ["FUSEDCONV_CACHE_DIR"] = _cache.name
 
 

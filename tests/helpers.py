@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fusedconv.backends.cuda import conv as cuda_conv
-from fusedconv.backends.cuda import native, nodes
+from fusedconv.backends.cuda import native, nodes, problems
 from fusedconv.graph.graph import Node
 from fusedconv.graph.values import Value, describe
 from fusedconv.ops import conv, conv_checks
@@ -109,8 +109,8 @@ def poisoned_outputs():
 def forget_plans():
     conv.known_calls.clear()
     conv_checks.check_cached.cache_clear()
-    nodes.conv_problem.cache_clear()
-    nodes.joined_problem.cache_clear()
+    problems.conv_problem.cache_clear()
+    problems.joined_problem.cache_clear()
     cuda_conv.shared_tuner.cache_clear()
 
 

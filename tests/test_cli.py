@@ -43,8 +43,9 @@ def test_info_says_whether_it_is_strict_and_that_the_cache_cannot_be_written(
     monkeypatch.setenv("FUSEDCONV_STRICT", value)
     monkeypatch.setenv("FUSEDCONV_CACHE_DIR", f"{__file__}/cache")
     assert main(["info"]) == 0
-    *_, mode, cache = capsys.readouterr().out.splitlines()
-    assert mode.split() == ["strict", strict] and "cannot be written" in cache
+    *_, mode, tuning, kernels = capsys.readouterr().out.splitlines()
+    assert mode.split() == ["strict", strict]
+    assert "cannot be written" in tuning and "cannot be written" in kernels
 
 
 def test_truncated_weights_are_told_from_those_of_another_model(model, tmp_path, capsys):

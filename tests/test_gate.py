@@ -10,6 +10,7 @@ import torch
 import fusedconv
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.cudnn import gate
+from fusedconv.backends.cuda.jit import nvrtc
 from fusedconv.cli import info
 from tests import oracle
 from tests.helpers import assert_close, forget_plans, run_python
@@ -19,10 +20,9 @@ from tests.test_conv import check, layer
 @pytest.fixture
 def machine(monkeypatch):
     """A sound installation on a made-up GPU, for a test to break."""
-    state = SimpleNamespace(cudnn=91900, loaded=None, newest=1200, runs=True)
-    kernels = SimpleNamespace(cuda_version=13000, architectures="8.0", runs_on=lambda _: state.runs)
+    state = SimpleNamespace(cudnn=91900, loaded=None, newest=1200, capability=(9, 0))
+    kernels = SimpleNamespace()
     plans = SimpleNamespace(
-        cuda_version=13000,
         frontend_version=12800,
         runtime_version=lambda: state.loaded or state.cudnn,
         newest_device=lambda: state.newest,
@@ -30,7 +30,8 @@ def machine(monkeypatch):
     monkeypatch.setitem(sys.modules, "fusedconv._kernels", kernels)
     monkeypatch.setitem(sys.modules, "fusedconv._cudnn", plans)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: state.capability)
+    monkeypatch.setattr(nvrtc, "version", lambda: (13, 0))
     monkeypatch.setattr(gate, "cudnn_version", lambda: state.cudnn)
     monkeypatch.setattr(native, "_warned", set())
     monkeypatch.delenv("FUSEDCONV_STRICT", raising=False)
@@ -79,18 +80,20 @@ def test_the_import_warns_once_unless_pytorch_is_for_cpus(setup, count):
     assert printed.count("needs cuDNN 9.0.0") == count
 
 
+def lose_nvrtc(machine, patch):
+    patch.setattr(torch.version, "cuda", "99.0")
+    patch.setattr(nvrtc, "version", nvrtc._library.__wrapped__)
+
+
 FAULTS = {
     "not built": (
         lambda m, patch: patch.setitem(sys.modules, "fusedconv._cudnn", None),
-        "was not built.*FUSEDCONV_CUDA_HOME",
+        "was not built.*reinstall",
     ),
-    "other CUDA": (
-        lambda m, patch: patch.setattr(torch.version, "cuda", "12.8"),
-        "CUDA 13 and PyTorch for CUDA 12.8",
-    ),
-    "other GPU": (
-        lambda m, patch: setattr(m, "runs", False),
-        "this GPU has 9.0.*TORCH_CUDA_ARCH_LIST",
+    "no NVRTC": (lose_nvrtc, r"NVRTC does not load \(libnvrtc.so.99.*reinstall PyTorch"),
+    "old GPU": (
+        lambda m, patch: setattr(m, "capability", (7, 0)),
+        "need compute capability 7.5 and this GPU has 7.0",
     ),
     "second cuDNN": (
         lambda m, patch: setattr(m, "loaded", 90100),
@@ -140,7 +143,7 @@ def test_info_says_which_route_is_active_and_why(machine, monkeypatch):
     machine.cudnn = 8907
     facts = info.describe()
     assert facts["convolutions on 0"].startswith("plain PyTorch, because fusedconv needs cuDNN 9")
-    assert facts["bias_act, upfirdn2d on 0"] == "CUDA kernels, built for 8.0"
+    assert facts["bias_act, upfirdn2d on 0"] == "CUDA kernels, compiled at first use"
 
 
 @pytest.mark.gpu

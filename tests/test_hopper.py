@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 from fusedconv import conv_bias_act
-from fusedconv.activations import IDENTITY
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda.choice import (
     CLUSTER,
@@ -21,8 +20,9 @@ from fusedconv.backends.cuda.choice import (
     Choice,
 )
 from fusedconv.backends.cuda.conv import forcing
+from fusedconv.backends.cuda.jit.launch import gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm
-from fusedconv.backends.cuda.kernels.hopper import HopperRunner
+from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.tuning.joined import kernel_operands
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.problem import JoinedProblem
@@ -188,7 +188,7 @@ def test_moments_beside_the_result_when_the_mean_is_100_deviations(dtype, tile, 
         y, moments = cuda_conv.conv(problem, x, weight, bias, None, None, None)
     assert_close(y, oracle.conv_bias_act(x, weight, bias, 1, r // 2, act="linear"))
     given = NormInputs(y, None, None, *torch.zeros(2, k, device="cuda"), moments=moments)
-    batch_norm.launcher_for(describe(y), IDENTITY).forward(LiveNorm(1.0, 1e-5), given, [None] * 3)
+    batch_norm.forward(gpu_of(0), describe(y), LiveNorm(1.0, 1e-5), given, [None] * 3)
     variance, mean = torch.var_mean(y.double(), (0, 2, 3))
     assert_close(given.running_mean, mean)
     assert_close(given.running_variance, variance)

@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedconv.backends.cuda.cache_folder import default_folder
 from fusedconv.backends.cuda.choice import FUSED, SPLIT, TORCH, Choice, Verdict
-from fusedconv.backends.cuda.tuning.disk_cache import DiskCache, default_folder
+from fusedconv.backends.cuda.tuning.disk_cache import DiskCache
 from fusedconv.backends.cuda.tuning.trial import agree
 from fusedconv.backends.cuda.tuning.tuner import Tuner
 

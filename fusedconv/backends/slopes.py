@@ -1,7 +1,8 @@
 """Slopes in plain PyTorch, laid out as the kernels do, so that either may read the other's.
 
 Elements go in their order in memory, eight to a pack if they have 16 bits and else four. A pack has
-a bit for each that blocks the gradient, and unless those fill a byte alone, one for each that leaks.
+a bit for each that blocks the gradient, and then one for each that leaks. Eight elements
+that cannot leak go without those.
 """
 
 import torch

@@ -68,7 +68,8 @@ FORMULAS = {
         "{0} * F(0.5) * (1 + gelu_curve({1}) + {1} * (1 - square(gelu_curve({1})))"
         " * F(0.7978845608028654) * (1 + F(0.134145) * {1} * {1}))"
     ),
-    "hardsigmoid_backward": "{1} > -3 && {1} < 3 ? {0} * F(1.0 / 6) : 0",
+    # PyTorch's sixth is a float32 here, whatever the dtype.
+    "hardsigmoid_backward": "{1} > -3 && {1} < 3 ? {0} * F(1.0f / 6) : 0",
     "hardswish_backward": "{1} <= -3 ? 0 : {1} < 3 ? {0} * ({1} * F(1.0 / 3) + F(0.5)) : {0}",
 }
 

@@ -18,6 +18,7 @@ from fusedconv.passes.fusion import MayFold
 from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.statistics import MomentsOf, share_norms_work
 from fusedconv.passes.weights import gather_gradients, gather_weights
+from fusedconv.passes.writes import remove_writes
 
 
 class Backward(NamedTuple):
@@ -66,7 +67,8 @@ class TrainingGraphs:
         outputs = list(map(derivation.conformed, map(left.pop, returned), promised))
         graph = Graph(inputs, [], derivation.nodes, outputs, self.graph.literals)
         graph.kept = list(left.values())
-        graph = _outputs_last(fuse_pointwise(fuse_backward(remove_dead_code(graph))))
+        graph = fuse_backward(remove_writes(remove_dead_code(graph)))
+        graph = _outputs_last(fuse_pointwise(graph))
         graph = separate_boundaries(self._connected(graph), promised, self.replays)
         pairs = zip(returned, graph.outputs, strict=True)
         graph = gather_gradients(graph, [dw for w, dw in pairs if self._is_weight(w)])

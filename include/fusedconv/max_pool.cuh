@@ -12,20 +12,18 @@ constexpr int kThreads = 256;
 // A NaN wins, as in PyTorch.
 template <class T, int N>
 __device__ __forceinline__ void keep_larger(Pack<T, N>& best, const Pack<T, N>& other) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 800) {
     auto pairs = bit_cast<Words<T, N>>(best);
     const auto others = bit_cast<Words<T, N>>(other);
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) pairs[i] = larger<T>(pairs[i], others[i]);
     best = bit_cast<Pack<T, N>>(pairs);
-    return;
-  }
-#endif
+  } else {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const Acc<T> value = other[i];
-    if (value > static_cast<Acc<T>>(best[i]) || isnan(value)) best[i] = other[i];
+    for (int i = 0; i < N; ++i) {
+      const Acc<T> value = other[i];
+      if (value > static_cast<Acc<T>>(best[i]) || isnan(value)) best[i] = other[i];
+    }
   }
 }
 

@@ -81,8 +81,7 @@ __device__ __forceinline__ uint32_t round_pair(float first, float second) {
 #endif
 }
 
-#if __CUDA_ARCH__ >= 800
-// Of two such pairs. A NaN wins, as in PyTorch.
+// Of two such pairs, from compute capability 8.0 on. A NaN wins, as in PyTorch.
 template <class T>
 __device__ __forceinline__ uint32_t larger(uint32_t a, uint32_t b) {
   uint32_t pair;
@@ -93,7 +92,6 @@ __device__ __forceinline__ uint32_t larger(uint32_t a, uint32_t b) {
   }
   return pair;
 }
-#endif
 
 // The type that arithmetic on T is done in.
 template <class T>

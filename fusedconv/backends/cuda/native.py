@@ -56,11 +56,8 @@ def _import(name: str) -> Any:
 def load_kernels(device: int) -> Any:
     module = _import("_kernels")
     if (capability := torch.cuda.get_device_capability(device)) < compiler.OLDEST:
-        raise Unavailable(
-            "the kernels need compute capability {}.{} and this GPU has {}.{}; use a newer one".format(
-                *compiler.OLDEST, *capability
-            )
-        )
+        needed, found = ("{}.{}".format(*each) for each in (compiler.OLDEST, capability))
+        raise Unavailable(f"the kernels need compute capability {needed} and this GPU has {found}")
     try:
         nvrtc.version()
     except nvrtc.CompileError as error:

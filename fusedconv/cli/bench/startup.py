@@ -1,5 +1,6 @@
 """What a first call costs, each case in a new process."""
 
+import functools
 import itertools
 import os
 import random
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedconv import freeze
+from fusedconv import bias_act, freeze, upfirdn2d
 from fusedconv.cli.bench import harness, processes
 from fusedconv.cli.bench.harness import FAILURE, MIB, OURS, Bench, Row
 from fusedconv.cli.bench.resnets import random_resnet
@@ -50,6 +51,17 @@ def _first_call(case: str) -> list[Row]:
     peak = torch.cuda.max_memory_allocated()
     _check(model, x, y)
     return [{"case": case, "seconds": seconds, "peak MiB": peak / MIB}]
+
+
+def _first_operation(case: str) -> list[Row]:
+    x, taps = torch.randn(4, 64, 64, 64, device="cuda").half(), torch.randn(64, device="cuda")
+    operation: Any = functools.partial(bias_act, x, taps.half(), act="leaky_relu", clamp=256)
+    if case.startswith("upfirdn2d"):
+        operation = functools.partial(upfirdn2d, x, taps[:16].view(4, 4), padding=1)
+    y, seconds = _timed(operation)
+    error = harness.relative_error(y, operation(impl="ref").double())
+    harness.check(case, {OURS: error}, harness.tolerance_of(x.dtype))
+    return [{"case": case, "ms": 1000 * seconds}]
 
 
 def _new_sizes(case: str) -> list[Row]:
@@ -92,7 +104,7 @@ def _many_sizes(case: str) -> list[Row]:
 
 
 def _run(function: Callable[[str], list[Row]], *cases: str) -> Iterator[Row]:
-    """The cases share a tuning cache, which starts empty."""
+    """The cases share the caches, which start empty."""
     with tempfile.TemporaryDirectory() as cache:
         for case in cases:
             try:
@@ -102,9 +114,11 @@ def _run(function: Callable[[str], list[Row]], *cases: str) -> Iterator[Row]:
 
 
 def startup(bench: Bench) -> Iterator[Row]:
-    """ResNet-50 in fp16 in a new process: freeze and a call at batch 128, new sizes at batch 1"""
+    """first calls in a new process, in fp16: ResNet-50 at batch 128, and new sizes at batch 1"""
     if bench.wants("first call"):
-        yield from _run(_first_call, "empty tuning cache", "filled tuning cache")
+        yield from _run(_first_call, "ResNet-50, empty caches", "ResNet-50, filled caches")
+    for name in filter(bench.wants, ("bias_act", "upfirdn2d")):
+        yield from _run(_first_operation, f"{name}, empty cache", f"{name}, filled cache")
     for case, function in (("a new image size", _new_sizes), ("2000 sizes", _many_sizes)):
         if bench.wants(case):
             yield from _run(function, case)

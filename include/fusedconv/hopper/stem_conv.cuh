@@ -82,8 +82,9 @@ __device__ __forceinline__ void load_filters(const Params& p, int first, Fragmen
 #pragma unroll
   for (int i = 0; i < 8 * kSide; ++i) {
     const int filter = first + i % 2 * 8, row = i / 8, column = i / 2 % 4 * 2 + threadIdx.x / 2 % 2;
-    const T* at = static_cast<const T*>(p.operands.weight) +
-                  ((filter * kSide + row) * kSide + column) * channels + channel;
+    // Unsigned, or its addresses would take so many registers that some spill.
+    const unsigned place = ((filter * kSide + row) * kSide + column) * channels + channel;
+    const T* at = static_cast<const T*>(p.operands.weight) + place;
     const auto value = [&](int c) {
       return column < kSide && channel + c < channels ? at[c] : T{};
     };

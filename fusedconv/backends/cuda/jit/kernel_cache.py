@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. A file has a line with a checksum, one with the symbol, and the code."""
+"""Compiled kernels on disk. A file has a line of checksum, one with the symbol, and the code."""
 
 from pathlib import Path
 

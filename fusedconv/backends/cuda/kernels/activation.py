@@ -33,10 +33,8 @@ def emitted(kind: Kind) -> str:
     value = forward.expression(forward.activation(kind, first, alpha))
     gradient = backward.expression(backward.activation_gradient(kind, first, second, alpha))
     pieces = {"relu": "kRelu", "leaky_relu": "kLeaky"}.get(kind.name, "kOtherPieces")
-    curve, names = (
-        "kSmooth" if kind.smooth else pieces,
-        (f"{kind.name}_of", f"{kind.name}_gradient"),
-    )
+    curve = "kSmooth" if kind.smooth else pieces
+    names = f"{kind.name}_of", f"{kind.name}_gradient"
     return (
         f"{emit(names[0], value)}{emit(names[1], gradient)}"
         f"using Act = Activation<{', '.join(names)}, Curve::{curve}>;\n"

@@ -93,7 +93,7 @@ def forward_launcher(
     scales_residual: bool,
     is_aligned: bool,
 ) -> tuple[Launcher, int]:
-    """Takes the `NormInputs`, y, the statistics, the slopes, and as much scratch as it says here."""
+    """Takes the `NormInputs`, y, the statistics, the slopes, and scratch of the size it returns."""
     given = NormInputs(*map(pointer, range(9)))
     y, statistics, slopes, scratch = map(pointer, range(9, 13))
     (_, channels, height, width), strides, dtype, _ = x

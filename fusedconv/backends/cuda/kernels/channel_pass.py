@@ -102,7 +102,7 @@ class _Totals:
 
 
 class Pass(NamedTuple):
-    """Over one tensor. `resident` is how many blocks the functor's registers let a GPU core hold."""
+    """Over one tensor. `resident` is how many of its blocks a multiprocessor should hold."""
 
     gpu: Gpu
     dtype: torch.dtype
@@ -139,7 +139,7 @@ class Pass(NamedTuple):
         return launch, Extent(down * row_length, channels, inner)
 
     def plan(self, op: Functor, partials: int = 0) -> tuple[Launch, Extent]:
-        """The launch, and the extent of each sum's partials. Without that pointer it sums nothing."""
+        """The launch, and the extent of each sum's partials. Without those it sums nothing."""
         return (self._columns if self.extent.inner < _SHORTEST_RUN else self._runs)(op, partials)
 
     def with_totals(

@@ -85,9 +85,8 @@ def _plain_epilogue(
     mask_gates: bool = False,
 ) -> Tensor:
     z = x.to(sum_dtype(x.dtype))
-    z = reference.add_bias(
-        z if scale is None else z * reference.along(scale, dim, z.dim()), bias, dim
-    )
+    z = z if scale is None else z * reference.along(scale, dim, z.dim())
+    z = reference.add_bias(z, bias, dim)
     z = z if residual is None else z + residual
     if mask is not None:
         z = z.masked_fill(mask <= 0, 0) if mask_gates else z * mask
