@@ -1,4 +1,4 @@
-"""Compiles the native modules with ninja. It needs a C++ compiler, but no CUDA toolkit or PyTorch."""
+"""Compiles the native modules with ninja. It needs neither a CUDA toolkit nor PyTorch."""
 
 import importlib.util
 import os
@@ -116,11 +116,15 @@ class NinjaBuild(build_ext):
         import pybind11
 
         includes = [pybind11.get_include(), sysconfig.get_path("include"), *header_folders()]
-        cxx = [*CXX, "-std=c++17", "-DNDEBUG", "-O2", "-Wall", "-fPIC", "-fvisibility=hidden"]
+        cxx = [*CXX, "-std=c++17", "-DNDEBUG", "-Wall", "-fPIC", "-fvisibility=hidden"]
         # Naming /usr/include would break the standard library's #include_next.
         cxx += [f"-isystem{path}" for path in includes if path != Path("/usr/include")]
         objects = {ROOT / name: folder / f"{Path(name).stem}.o" for name in extension.sources}
-        edges = [ninja_edge(built, [source], cxx, "compile") for source, built in objects.items()]
+        edges = []
+        for source, built in objects.items():
+            # The frontend's file is the slowest to compile, and little of a call is spent in it.
+            level = "-O1" if source.name == "conv_plan.cpp" else "-O2"
+            edges.append(ninja_edge(built, [source], [*cxx, level], "compile"))
         link = [*CXX, "-shared", "-s", *map(str, objects.values()), "-ldl", "-pthread"]
         # PyTorch has its own copy of the frontend's symbols.
         link += [f"-Wl,--version-script={ROOT / 'csrc/exports.map'}"]
