@@ -46,6 +46,7 @@ def build(body, setup="", arguments="x"):
 
 CELL = "def make(n):\n def put(v):\n  nonlocal n; n = v\n return lambda: n, put\nget, put = make(1)"
 METHODS = "class C:\n v = 1\n def {}: return C.v\nm.o = C()"
+MANY_NAMES = ", ".join(f"m.a{i}" for i in range(300))  # A later one needs a prefix instruction.
 
 # What to set up, what the forward reads, and how to change it if not by assigning `v` to it.
 READS = {
@@ -118,6 +119,18 @@ READS = {
     "context variable": ("G = contextvars.ContextVar('G', default=1)", "G.get()", "G.set(v)"),
     "file": ("G = io.StringIO('1')", "int(G.getvalue())", "G.seek(0); G.write(str(v))"),
     "computed name": ("m.o = NS(v1=1); m.n = 1", "getattr(m.o, f'v{m.n}')", "m.o.v1 = v"),
+    # Python 3.13 loads two locals in one instruction, so that the inner call looks like the outer.
+    "computed name after a literal": (
+        "G = NS(v=1); m.n = 'v'; m.pick = lambda *_: G",
+        "getattr(m.pick('w', x, y), m.n)",
+        "G.v = v",
+    ),
+    "either of two owners, after many names": (
+        f"m.o = NS(pi=1)\ndef f(m):\n if m is None:\n  {MANY_NAMES}\n"
+        " return (m.o if m.o else math).pi + 0 + 0",
+        "f(m)",
+        "m.o.pi = v",
+    ),
     "attrgetter": ("m.o = NS(v=1); get = operator.attrgetter('o.v')", "get(m)", "m.o.v = v"),
     "format": ("m.o = NS(v=1)", "int('{0.v}'.format(m.o))", "m.o.v = v"),
     "text of a list": ("m.o = [1]", "int(f'{m.o}'[1])", "m.o[0] = v"),

@@ -10,6 +10,7 @@ _OBSTACLES = {
     "IMPORT_NAME": "imports a module",
     "LOAD_BUILD_CLASS": "defines a class",
     "LOAD_NAME": "runs code that is not in a function",
+    "LOAD_FROM_DICT_OR_GLOBALS": "runs code that is not in a function",
 }
 # These lead to objects by ways that `Reach` does not follow.
 _BACK_DOORS = {"__globals__", "__closure__", "__subclasses__", "__traceback__", "__builtins__"}
@@ -18,7 +19,9 @@ _READ_ANY_ATTRIBUTE = {"__dict__", "__getattribute__", "__setattr__", "__getstat
 _READ_ANY_ATTRIBUTE |= {"format", "format_map"}  # As in "{0.size}".
 _BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "LOAD_SMALL_INT")
+# Each loads one value, unlike LOAD_FAST_LOAD_FAST.
+_SIMPLE_LOADS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL"}
+_SIMPLE_LOADS |= {"LOAD_CONST", "LOAD_SMALL_INT"}
 _NOISE = ("EXTENDED_ARG", "PRECALL", "NOP")
 
 
@@ -39,13 +42,13 @@ def _after_attributes(code: list[dis.Instruction], start: int) -> int:
 
 def _literal_name(code: list[dis.Instruction], start: int) -> str | None:
     """The name, if the arguments from `start` on are like `a.b, "name"` or `a.b, "name", c`."""
-    if not code[start].opname.startswith(_SIMPLE_LOADS):
+    if code[start].opname not in _SIMPLE_LOADS:
         return None
     name = _after_attributes(code, start + 1)
     if code[name].opname != "LOAD_CONST" or not isinstance(code[name].argval, str):
         return None
     end = name + 1
-    if code[end].opname.startswith(_SIMPLE_LOADS):
+    if code[end].opname in _SIMPLE_LOADS:
         end = _after_attributes(code, end + 1)
     is_whole = code[end].opname == "CALL" and code[end].arg == (2 if end == name + 1 else 3)
     return code[name].argval if is_whole else None
@@ -53,7 +56,8 @@ def _literal_name(code: list[dis.Instruction], start: int) -> str | None:
 
 @functools.lru_cache(4096)
 def lines_of(function: CodeType) -> dict[int | None, Line]:
-    code = [each for each in dis.get_instructions(function) if each.opname not in _NOISE]
+    instructions = dis.get_instructions(function)
+    code = [each for each in instructions if each.opname not in _NOISE or each.is_jump_target]
     lines: dict[int | None, Line] = defaultdict(Line)
     chain_end = 0
     for position, instruction in enumerate(code):
