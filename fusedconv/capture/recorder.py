@@ -199,7 +199,9 @@ class Recorder:
         # A cast from autocast's cache would have no node that makes it.
         torch.set_autocast_cache_enabled(False)
         current.recorder = self
-        torch_private.push_modes(_FunctionMode(self, self._watcher), _DispatchMode(self))
+        # It needs a reference here: PyTorch 2.8 uses a mode that it pops after dropping its own.
+        dispatch_mode = _DispatchMode(self)
+        torch_private.push_modes(_FunctionMode(self, self._watcher), dispatch_mode)
         if self._saves:
             torch_private.push_saved_tensor_hooks(*self._tape.saved.hooks)
         try:
