@@ -1,60 +1,75 @@
+import importlib.util
 import os
-import runpy
+import re
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
+import torch
 
+from fusedconv.backends.cuda.cudnn import gate
 from tests.helpers import ROOT, run_python
 
+NO_PYTHON_HEADERS = """
+import sysconfig
+get_path = sysconfig.get_path
+sysconfig.get_path = lambda name, *a, **k: "." if name == "include" else get_path(name, *a, **k)
+"""
 
-def test_without_a_toolchain_the_package_builds_says_so_and_works(tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT / "fusedconv", source / "fusedconv", ignore=shutil.ignore_patterns("*.so"))
+
+def files_in(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("compiler", "prelude", "remedy"),
+    [
+        ("absent++", "", "'absent++' was not found (install g++"),
+        (sys.executable, NO_PYTHON_HEADERS, "Python.h was not found (install python3."),
+    ],
+    ids=["compiler", "Python.h"],
+)
+def test_without_a_toolchain_the_package_builds_says_so_and_works(
+    compiler, prelude, remedy, tmp_path
+):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for name in ("fusedconv", "include"):
+        ignore = shutil.ignore_patterns("*.so")
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=ignore)
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
+    script = f"{prelude}import runpy; runpy.run_path('setup.py')"
     built = subprocess.run(
-        [sys.executable, "setup.py", "build", "--build-lib", tmp_path / "site"],
+        [sys.executable, "-c", script, "-q", "build", "--build-lib", site],
         cwd=source,
-        env=os.environ | {"FUSEDCONV_CUDA_HOME": str(tmp_path)},
+        env=os.environ | {"CXX": compiler},
         capture_output=True,
         text=True,
     )
     assert built.returncode == 0, built.stderr
-    assert "will run on plain PyTorch" in built.stderr
+    [said] = [line for line in built.stderr.splitlines() if line.startswith("fusedconv:")]
+    assert remedy in said and said.endswith("will run on plain PyTorch.")
+    assert files_in(site / "fusedconv/include") == files_in(ROOT / "include")
     printed = run_python(
         """
         import torch, fusedconv
         y = fusedconv.conv_bias_act(torch.ones(1, 2, 2), torch.ones(1, 1, 2, 2))
         print(fusedconv.__file__, float(y))
         """,
-        cwd=tmp_path / "site",
+        cwd=site,
     )
-    assert printed.split() == [str(tmp_path / "site/fusedconv/__init__.py"), "4.0"]
+    assert printed.split() == [str(site / "fusedconv/__init__.py"), "4.0"]
 
 
-def architectures_with_a_compiler_for(known, folder):
-    nvcc = folder / "nvcc"
-    codes = " ".join(f"sm_{number}" for number in known)
-    nvcc.write_text(f"#!/bin/sh\necho '#$ TOP={folder}'\necho release 12.6 {codes}\n")
-    nvcc.chmod(0o755)
-    with mock.patch("setuptools.setup"):
-        toolkit = runpy.run_path(str(ROOT / "setup.py"))["Toolkit"]
-    return " ".join(toolkit(str(nvcc)).architectures())
+@pytest.mark.parametrize("name", ["_cudnn", "_kernels"])
+def test_a_native_module_links_none_of_nvidias_libraries(name):
+    found = importlib.util.find_spec(f"fusedconv.{name}") or pytest.skip("it is not built")
+    printed = subprocess.run(["readelf", "-d", found.origin], capture_output=True, text=True).stdout
+    needed = re.findall(r"Shared library: \[(.*)\]", printed)
+    assert needed and not [library for library in needed if library.startswith(("libcu", "libnv"))]
 
 
-@pytest.mark.parametrize(
-    ("known", "requested", "built"),
-    [
-        ((75, 80, 86, 89, 90, 100, 103, 120, 121), "", "8.0 8.6 8.9 9.0 10.0 12.0+PTX"),
-        ((75, 80, 86, 89, 90), "", "8.0 8.6 8.9 9.0+PTX"),
-        ((75, 80, 86, 89, 90), "7.5;8.6+PTX 9.0", "8.6+PTX 9.0"),
-    ],
-)
-def test_the_newest_default_architecture_that_the_compiler_knows_gets_ptx(
-    known, requested, built, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", requested)
-    assert architectures_with_a_compiler_for(known, tmp_path) == built
+@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no cuDNN")
+def test_the_cudnn_module_binds_pytorchs_cudnn():
+    assert pytest.importorskip("fusedconv._cudnn").runtime_version() == gate.cudnn_version()
