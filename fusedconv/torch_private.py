@@ -18,7 +18,49 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+
+# What this file takes from `torch._C`. The import checks it, so that no call fails half-way.
+_NEEDED = """
+    DisableTorchFunction DispatchKey TensorBase _DisableAutocast _DisableTorchDispatch _FunctionBase
+    _TensorMeta _VariableFunctions _are_functorch_transforms_active
+    _autograd._get_current_graph_task_keep_graph _autograd._pop_saved_tensors_default_hooks
+    _autograd._push_saved_tensors_default_hooks _autograd._top_saved_tensors_default_hooks
+    _conv_determine_backend_memory_format _disabled_torch_dispatch_impl
+    _disabled_torch_function_impl _dispatch_has_kernel_for_dispatch_key
+    _dispatch_tls_is_dispatch_key_included _dynamo.eval_frame.get_eval_frame_callback
+    _dynamo.guards.TensorGuards _dynamo.guards._empty_strided_cuda _fft
+    _get_cublas_allow_bf16_reduced_precision_reduction _get_cublas_allow_fp16_accumulation
+    _get_cublas_allow_fp16_reduced_precision_reduction _get_cudnn_benchmark _get_cudnn_deterministic
+    _get_cudnn_enabled _get_cudnn_sdp_enabled _get_default_device _get_deterministic_algorithms
+    _get_dispatch_stack_at _get_flash_sdp_enabled _get_function_stack_at _get_math_sdp_enabled
+    _get_mem_efficient_sdp_enabled _get_tracing_state _has_storage _has_torch_function
+    _has_torch_function_unary _has_torch_function_variadic _is_alias_of _is_tracing
+    _len_torch_dispatch_stack _len_torch_function_stack _linalg _log_api_usage_once _nn
+    _pop_torch_dispatch_stack _pop_torch_function_stack _push_on_torch_dispatch_stack
+    _push_on_torch_function_stack _select_conv_backend _special is_grad_enabled
+"""
+_NEEDED_FOR_CUDA = """
+    _accelerator_synchronizeDevice _cuda_beginAllocateCurrentStreamToPool _cuda_emptyCache
+    _cuda_endAllocateToPool _cuda_getCurrentRawStream _cuda_getDevice _cuda_isCurrentStreamCapturing
+    _cuda_releasePool _cuda_synchronize
+"""
+
+
+def _lacking(name: str) -> str:
+    return (
+        f"fusedconv needs {name}, which PyTorch {torch.__version__} lacks; upgrade fusedconv, or "
+        "install a PyTorch that its README lists"
+    )
+
+
+for _name in (_NEEDED + _NEEDED_FOR_CUDA * torch.backends.cuda.is_built()).split():
+    try:
+        attrgetter(_name)(_C)
+    except AttributeError:
+        raise ImportError(_lacking(f"torch._C.{_name}")) from None
+
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 Operator = torch._ops.OpOverload
 OPERATOR_TYPES = (Operator, torch._ops.OpOverloadPacket)
@@ -96,12 +138,23 @@ def is_transformed() -> bool:
 def is_transformed_in_compiler() -> bool:
     """The same for code that `torch.compile` traces, and true for an export."""
     transformed = _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    # In PyTorch 2.11, is_exporting() is true under torch.compile too.
-    return transformed or torch.compiler._is_exporting_flag
+    # In older releases is_exporting() is true under torch.compile too. The newest lack the flag.
+    return transformed or (
+        torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+    )
 
 
 def gradient_modes() -> tuple[bool, int]:
     return _C.is_grad_enabled(), forward_ad._current_level
+
+
+def _precision_in_2_8(_backend: str, operation: str) -> str:
+    allowed = _C._get_cudnn_allow_tf32() if operation == "conv" else _C._get_cublas_allow_tf32()
+    return "tf32" if allowed else "ieee"
+
+
+# From PyTorch 2.9 the older getters raise once the newer setters have been used.
+_precision_of = getattr(_C, "_get_fp32_precision_getter", _precision_in_2_8)
 
 
 def convolution_settings(dtype: torch.dtype, tune: bool) -> tuple[bool, bool, bool, bool]:
@@ -109,7 +162,7 @@ def convolution_settings(dtype: torch.dtype, tune: bool) -> tuple[bool, bool, bo
     return (
         tune or _C._get_cudnn_benchmark(),
         _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms(),
-        dtype is torch.float32 and _C._get_fp32_precision_getter("cuda", "conv") == "tf32",
+        dtype is torch.float32 and _precision_of("cuda", "conv") == "tf32",
         _C._get_cudnn_enabled(),
     )
 
@@ -150,8 +203,8 @@ def modes() -> tuple[Any, ...] | None:
         torch.is_inference_mode_enabled(),
         *(torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")),
         *(torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
-        _C._get_fp32_precision_getter("cuda", "conv"),
-        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _precision_of("cuda", "conv"),
+        _precision_of("cuda", "matmul"),
         _C._get_cublas_allow_fp16_reduced_precision_reduction(),
         _C._get_cublas_allow_bf16_reduced_precision_reduction(),
         _C._get_cublas_allow_fp16_accumulation(),
@@ -198,11 +251,14 @@ def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 @functools.cache
 def tensor_getters() -> list[int]:
-    """The fields of `TensorGetters` in include/fusedconv/tensor_watch.h."""
+    """The fields of `TensorGetters` in csrc/tensor_watch.h."""
     library, example = ctypes.CDLL(_C.__file__), torch.empty(0, device="cpu")
     stable = "data_ptr", "dim", "sizes", "strides", "dtype", "device_index"
     names = [f"aoti_torch_get_{name}" for name in stable]
     names += "_ZNK2at10TensorBase8_versionEv", "_ZNK3c1010TensorImpl13requires_gradEv"
+    for name in names:
+        if not hasattr(library, name):
+            raise RuntimeError(_lacking(f"the symbol {name}"))
     words = (ctypes.c_size_t * 4).from_address(id(example))
     offset = list(words).index(example._cdata) * ctypes.sizeof(ctypes.c_size_t)
     return [*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names), offset]

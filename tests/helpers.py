@@ -18,6 +18,8 @@ from fusedconv.ops import conv, conv_checks
 ROOT = Path(__file__).parents[1]
 HALF, BFLOAT, FLOAT, DOUBLE = DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 NCHW, NHWC = LAYOUTS = torch.contiguous_format, torch.channels_last
+# PyTorch 2.16 has these under no public name.
+jit_script, jit_trace = torch.jit._script.script, torch.jit._trace.trace
 
 # Relative L2 errors: about two roundings in half precision, and a long sum in the others.
 TOLERANCES = {HALF: 1e-3, BFLOAT: 8e-3, FLOAT: 5e-6, DOUBLE: 1e-12}

@@ -20,6 +20,7 @@ from tests.helpers import (
     HALF,
     assert_close,
     assert_same_gradients,
+    jit_script,
     noise,
     relative_error,
     run_python,
@@ -283,8 +284,8 @@ def test_fx_and_feature_extraction(calls_before):
 def test_script_says_to_unfuse_and_then_works():
     frozen, model, x = warmed(stack(), "cpu")
     with pytest.raises(Exception, match="unfuse"):
-        torch.jit.script(frozen)
-    agree(torch.jit.script(unfuse(frozen)), model, x)
+        jit_script(frozen)
+    agree(jit_script(unfuse(frozen)), model, x)
 
 
 def test_backward_through_a_group_norm_whose_input_needs_no_gradient():

@@ -15,7 +15,16 @@ from torch.utils.checkpoint import checkpoint
 
 from fusedconv import explain, freeze
 from fusedconv.graph.ops import Conv
-from tests.helpers import BFLOAT, HALF, LAYOUTS, NCHW, NHWC, assert_close, assert_same_gradients
+from tests.helpers import (
+    BFLOAT,
+    HALF,
+    LAYOUTS,
+    NCHW,
+    NHWC,
+    assert_close,
+    assert_same_gradients,
+    jit_trace,
+)
 from tests.models import Block, assert_same_outputs, check, having, image, plans_of
 
 
@@ -289,7 +298,7 @@ def test_a_data_parallel_replica_uses_its_own_weights():
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: jit_trace(model, x),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.compile(model, backend="eager", fullgraph=True),
     ],

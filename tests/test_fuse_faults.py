@@ -17,7 +17,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from fusedconv import explain, fuse, unfuse
 from tests import test_freeze_faults as frozen_faults
-from tests.helpers import DOUBLE, noise
+from tests.helpers import DOUBLE, jit_script, noise
 from tests.models import Block, having, image
 from tests.test_fuse import assert_same_step, twins, two_blocks
 
@@ -132,8 +132,8 @@ def test_fx_feature_extraction_and_script():
     assert_same_steps(*(torch.fx.symbolic_trace(model) for model in (fused, plain)))
     assert_same_steps(*(create_feature_extractor(m, ["0.norm", "1.add"]) for m in (fused, plain)))
     with pytest.raises(Exception, match="unfuse"):
-        torch.jit.script(fused)
-    assert_same_steps(torch.jit.script(unfuse(fused)), plain)
+        jit_script(fused)
+    assert_same_steps(jit_script(unfuse(fused)), plain)
 
 
 def test_a_group_norm_after_a_convolution_without_gradients():

@@ -9,7 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedconv
 from tests import oracle
-from tests.helpers import DOUBLE, FLOAT, LAYOUTS, assert_close, assert_same_gradients, noise
+from tests.helpers import (
+    DOUBLE,
+    FLOAT,
+    LAYOUTS,
+    assert_close,
+    assert_same_gradients,
+    jit_trace,
+    noise,
+)
 from tests.models import Block, image
 from tests.test_conv import layer
 
@@ -40,7 +48,7 @@ def inputs(device, **options):
 @pytest.mark.parametrize(
     "record",
     [
-        lambda example: torch.jit.trace(ours, example),
+        lambda example: jit_trace(ours, example),
         lambda example: make_fx(ours)(*example),
         lambda example: make_fx(ours, pre_dispatch=True)(*example),
         lambda example: torch.export.export(Module(), example).module(),

@@ -10,7 +10,7 @@ from fusedconv.graph.values import describe
 
 
 class PythonWatch:
-    """What include/fusedconv/tensor_watch.h does, for an installation without native code."""
+    """What csrc/tensor_watch.h does, for an installation without native code."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors = tensors
