@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,13 +18,14 @@ from fusedconv.backends.cuda import foresight
 from fusedconv.backends.cuda.jit import compiler, nvrtc
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher
 from fusedconv.backends.cuda.jit.structs import PointerField, TensorMap, leaves
-from fusedconv.backends.cuda.kernels import batch_norm, epilogue, resample
+from fusedconv.backends.cuda.kernels import batch_norm, epilogue, pointwise, resample
 from fusedconv.backends.cuda.kernels.channel_pass import Extent
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
 from fusedconv.backends.problem import Axis, ConvProblem, Resampling
+from fusedconv.graph.expression import FORMULAS, NUMBER, OPERAND, Builder, Symbol
 from fusedconv.graph.layout import dense_strides
-from fusedconv.graph.ops import LiveNorm
+from fusedconv.graph.ops import LiveNorm, Pointwise
 from fusedconv.graph.values import TensorSpec
 from tests.helpers import BFLOAT, DOUBLE, DTYPES, FLOAT, HALF
 
@@ -110,8 +112,12 @@ def small_convnext():
 def graphs_of(network, dtype, trains):
     """What the runtime shows to the foresight, as a CPU runs this network."""
     shown, model, x = [], network(), torch.randn(2, 3, 32, 32)
+
+    def show(tune, graph, *joinable):
+        shown.append((replace(graph, nodes=[*graph.nodes]), *joinable))
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(foresight, "start_compiling", lambda tune, *given: shown.append(given))
+        patch.setattr(foresight, "start_compiling", show)
         if trains:
             with torch.autocast("cpu", dtype):
                 fuse(model)(x)
@@ -177,6 +183,18 @@ def test_each_activation_compiles_forward_and_backward(gpu):
     x = image(2, 4, 16, 16, dtype=DOUBLE, channels_last=False)
     found.append(batch_norm.forward_launcher(gpu, x, LiveNorm(0.1, 1e-5), 4, True, True, True)[0])
     assert assert_all_compile(found, gpu) >= {"epilogue_kernel", "runs_kernel", "columns_kernel"}
+
+
+@pytest.mark.parametrize("dtype, precision", [(BFLOAT, FLOAT), (DOUBLE, DOUBLE)])
+def test_each_formula_and_each_kind_of_operand_compiles(gpu, dtype, precision):
+    builder, y = Builder(), image(2**12, 2**10, 31, 33, dtype=dtype, channels_last=False)
+    last, others = Symbol(OPERAND, 0), (Symbol(OPERAND, 1), Symbol(OPERAND, 2), Symbol(NUMBER, 0))
+    for name in FORMULAS:
+        last = builder(name, last, *others, 0.5)
+    operands = y, image(*y.shape, dtype=torch.bool), image(1, 1, 1, 1, dtype=HALF)
+    op = Pointwise(builder.expression(last), (1.0,), precision)
+    launcher = pointwise.launcher_for(gpu, op, operands, (y,), (True, False, True))
+    assert assert_all_compile([launcher], gpu) == {"pointwise_kernel"}
 
 
 def test_each_upfirdn2d_kernel_compiles(gpu):

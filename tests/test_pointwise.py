@@ -67,7 +67,9 @@ def assert_same_as_pytorch(name, actual, operands, dtype):
     tolerance = {DOUBLE: 1e-12, FLOAT: 2e-6, HALF: 1e-3}[dtype]
     if name.startswith("hard") and actual.is_cuda:
         (expected,) = evaluate(expression_of(name)[0], [x.cpu() for x in operands], NUMBERS, DOUBLE)
-    actual, expected = actual[compared], expected.to(actual)[compared]
+    # A gradient's error, like the gradient, is in proportion to the incoming one.
+    unit = operands[0].abs().clamp(min=1).double() if name.endswith("_backward") else 1
+    actual, expected = ((y.to(actual).double() / unit)[compared] for y in (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 

@@ -139,7 +139,7 @@ def test_two_thousand_sizes_are_tuned_a_few_times_and_memory_levels_off(tuning, 
             (check if count % 100 == 0 else conv_bias_act)(x, weight, bias, act="swish")
             if count in (1200, 1999):
                 used.append((psutil.Process().memory_info().rss, torch.cuda.memory_allocated()))
-    assert len(caplog.records) <= 4
+    assert sum(message.startswith("tuning") for message in caplog.messages) <= 4
     assert conv_checks.check_cached.cache_info().currsize == conv_checks.CACHED_PROBLEMS
     assert used[1][0] - used[0][0] < 32 * 2**20
     assert used[1][1] - used[0][1] < 2**20

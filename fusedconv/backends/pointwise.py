@@ -19,7 +19,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
     "div": operator.truediv,
     "where": lambda mask, *sides: torch.where(
-        mask != 0, *(torch.as_tensor(x, dtype=mask.dtype, device=mask.device) for x in sides)
+        mask != 0, *(x if torch.is_tensor(x) else mask.new_full((), x) for x in sides)
     ),
     "as_float16": Tensor.half,
     "as_bfloat16": Tensor.bfloat16,

@@ -44,7 +44,7 @@ FORMULAS = {
     "elu": "{2} * ({0} > 0 ? {0} : {1} * expm1({0} * {3}))",
     "softplus": "{0} * {1} > {2} ? {0} : log1p(exp({0} * {1})) / {1}",
     "gelu": "{0} * F(0.5) * (1 + erf({0} * F(0.7071067811865476)))",
-    "gelu_tanh": "{0} * F(0.5) * (1 + gelu_curve({0}))",
+    "gelu_tanh": "{0} * gelu_gate<kRough>({0})",
     "hardsigmoid": "minimum(maximum({0} + 3, F(0)), F(6)) * F(1.0 / 6)",
     "hardswish": "{0} * fmin(fmax({0} + 3, F(0)), F(6)) * F(1.0 / 6)",
     # The first argument is the incoming gradient.
@@ -65,8 +65,8 @@ FORMULAS = {
         " + {1} * F(0.3989422804014327) * exp(F(-0.5) * {1} * {1}))"
     ),
     "gelu_tanh_backward": (
-        "{0} * F(0.5) * (1 + gelu_curve({1}) + {1} * (1 - square(gelu_curve({1})))"
-        " * F(0.7978845608028654) * (1 + F(0.134145) * {1} * {1}))"
+        "{0} * gelu_gate<kRough>({1}) * (1 + {1} * (1 - gelu_gate<kRough>({1}))"
+        " * F(1.5957691216057308) * (1 + F(0.134145) * {1} * {1}))"
     ),
     # PyTorch's sixth is a float32 here, whatever the dtype.
     "hardsigmoid_backward": "{1} > -3 && {1} < 3 ? {0} * F(1.0f / 6) : 0",

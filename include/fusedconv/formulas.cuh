@@ -25,10 +25,10 @@ __device__ __forceinline__ F square(F x) {
   return x * x;
 }
 
-// The tanh that stands in for erf(x / sqrt(2)) in the approximate GELU.
-template <class F>
-__device__ __forceinline__ F gelu_curve(F x) {
-  return tanh(F(0.7978845608028654) * (x + F(0.044715) * x * x * x));
+// What stands in for the normal distribution in the approximate GELU: (1 + tanh(...)) / 2.
+template <bool Rough, class F>
+__device__ __forceinline__ F gelu_gate(F x) {
+  return logistic<Rough>(F(1.5957691216057308) * (x + F(0.044715) * x * x * x));
 }
 
 }  // namespace fusedconv

@@ -1,11 +1,10 @@
 """Turns a kernel's variant into code for one kind of GPU: once a process, and side by side."""
 
-import contextlib
 import functools
 import logging
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,10 +119,17 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS), "fusedconv")
 
 
+def in_background(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """Starts the call. What it returns waits for the result."""
+    try:
+        return _pool().submit(function, *arguments).result
+    except RuntimeError:  # No pool takes work once the main thread has ended.
+        return functools.partial(function, *arguments)
+
+
 def compile_ahead(variants: Iterable[Variant], capability: Capability) -> None:
     """Returns at once. A failure shows only when the kernel is needed."""
     for variant in variants:
         job = _Job(variant, capability)
         if _jobs.setdefault((variant, capability), job) is job:
-            with contextlib.suppress(RuntimeError):  # No pool takes work while Python exits.
-                _pool().submit(job.result)
+            in_background(job.result)

@@ -24,7 +24,7 @@ from fusedconv.backends.cuda.native import KernelFailure, empty
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.problem import Resampling
 from fusedconv.graph.layout import dense_strides, suggests_channels_last
-from fusedconv.graph.values import TensorSpec, describe
+from fusedconv.graph.values import TensorSpec
 
 Shape = tuple[int, ...]
 _STREAMING_THREADS, _THREADS = 128, 256
@@ -215,9 +215,10 @@ def launch_for(x: TensorSpec, separable: bool, r: Resampling, is_aligned: bool) 
 
 @functools.lru_cache(1024)
 def _runner(
-    spec: TensorSpec, separable: bool, r: Resampling
+    device: int, dtype: torch.dtype, shape: Shape, strides: Shape, separable: bool, r: Resampling
 ) -> Callable[[Tensor, Tensor | None], Tensor]:
-    device, wide, granule = spec.device.index, sum_dtype(spec.dtype), 4 * spec.dtype.itemsize
+    spec = TensorSpec(tuple(shape), strides, dtype, torch.device("cuda", device))
+    wide, granule = sum_dtype(dtype), 4 * dtype.itemsize
     result = *output_layout(spec.shape, spec.strides, r), spec.dtype, device
     aligned, misaligned = (
         Launcher(gpu_of(device), [launch_for(spec, separable, r, each)]) for each in (True, False)
@@ -243,4 +244,5 @@ def prepare(
     x: Tensor, f: Tensor | None, resampling: Resampling
 ) -> Callable[[Tensor, Tensor | None], Tensor]:
     """The operation for tensors like these."""
-    return _runner(describe(x), f is not None and f.dim() == 1, resampling)
+    separable = f is not None and f.dim() == 1
+    return _runner(x.get_device(), x.dtype, x.shape, x.stride(), separable, resampling)

@@ -217,6 +217,8 @@ class ConvSearch:
         limit = max(_FREE_WORKSPACE_BYTES, 1.1 * size)
         if p.direction != FORWARD:
             limit = _FREE_WORKSPACE_BYTES + 2 * size
+        elif p.is_placed and p.channels_last and p.x.shape[1] % 8 == p.out_shape[1] % 8 == 0:
+            limit = _FREE_WORKSPACE_BYTES  # It has nothing to transpose, and a plan would keep it.
         return runner if runner.workspace_bytes <= limit else None
 
     @functools.cached_property

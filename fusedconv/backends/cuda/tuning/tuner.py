@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from fusedconv.backends.cuda.choice import APART, FUSED, SPLIT, TORCH, Choice, Verdict
+from fusedconv.backends.cuda.jit.compiler import in_background
 from fusedconv.backends.cuda.tuning.disk_cache import DiskCache
 
 SIZES_BEFORE_BORROWING = 4
@@ -155,8 +156,12 @@ class Tuner:
     def _time_once(search: Search) -> tuple[dict[Choice, Any], dict[Choice, float]]:
         runners: dict[Choice, Any] = {}
         times: dict[Choice, float] = {}
-        for choice in search.candidates():
-            if (runner := search.build(choice)) is None:
+        choices = list(search.candidates())
+        # cuDNN compiles each of these for up to seconds, so they go side by side.
+        started = {c: in_background(search.build, c) for c in choices if c.compiled}
+        built = {choice: result() for choice, result in started.items()}
+        for choice in choices:
+            if (runner := built.pop(choice) if choice in built else search.build(choice)) is None:
                 continue
             first = search.trial.first_run(runner)
             fastest = min(times.values(), default=math.inf)
