@@ -16,7 +16,8 @@ inline void* driver_symbol(const char* name) {
   void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
   void* symbol = driver == nullptr ? nullptr : dlsym(driver, name);
   if (symbol != nullptr) return symbol;
-  throw std::runtime_error(std::string("fusedconv: no NVIDIA driver with ") + name + " is installed");
+  throw std::runtime_error(std::string("fusedconv: no NVIDIA driver with ") + name +
+                           " is installed");
 }
 
 // cuda.h turns some names into their current versions, which the second macro sees.
@@ -31,7 +32,8 @@ inline void check(CUresult status, const char* what) {
   if (status == CUDA_SUCCESS) return;
   const char* text = "unknown error";
   FC_DRIVER(cuGetErrorString)(status, &text);
-  throw std::runtime_error(std::string("fusedconv: ") + what + ": " + (text ? text : "unknown error"));
+  throw std::runtime_error(std::string("fusedconv: ") + what + ": " +
+                           (text ? text : "unknown error"));
 }
 
 // Makes a context of `device` current for a scope, unless one is.

@@ -62,6 +62,7 @@ PYBIND11_MODULE(_kernels, m) {
       }))
       .def("end_capture", &CudaGraph::end_capture, ReleaseGil())
       .def(
-          "replay", [](const CudaGraph& graph, uintptr_t stream) { graph.replay(as_stream(stream)); },
+          "replay",
+          [](const CudaGraph& graph, uintptr_t stream) { graph.replay(as_stream(stream)); },
           ReleaseGil());
 }

@@ -61,7 +61,7 @@ struct TensorMapRecipe {
   PointerRecipe data;
   cuuint64_t sizes[4], strides[3];  // Innermost first. Strides are bytes, and leave that one out.
   cuuint32_t box[4], steps[4];
-  int lower[2], upper[2];  // The corners of the windows' bounding box.
+  int lower[2], upper[2];          // The corners of the windows' bounding box.
   cuuint32_t rank, window_pixels;  // The last is 0 for plain tiles, and else asks for im2col.
 
   void encode(CUtensorMap* map, void* address) const {
@@ -87,7 +87,7 @@ struct Launch {
   std::shared_ptr<Kernel> kernel;
   std::array<unsigned, 3> grid, block;
   unsigned shared_bytes, cluster;
-  bool early;  // It may begin while the kernel before it is ending.
+  bool early;              // It may begin while the kernel before it is ending.
   std::string parameters;  // The kernel's one argument, with recipes at these two sets of offsets.
   std::vector<size_t> pointers, tensor_maps;
 

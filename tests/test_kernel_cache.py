@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,8 +17,18 @@ from fusedconv.backends.cuda.jit import compiler, launch, nvrtc
 from fusedconv.backends.cuda.jit.compiler import HOPPER, OLDEST, Variant
 from fusedconv.backends.cuda.jit.kernel_cache import KernelCache
 from fusedconv.backends.cuda.jit.nvrtc import Binary
+from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.cli.main import main
-from tests.helpers import run_python
+from tests import oracle
+from tests.helpers import (
+    FLOAT,
+    HALF,
+    LAYOUTS,
+    assert_close,
+    assert_same_gradients,
+    noise,
+    run_python,
+)
 
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
 KERNEL = Variant("launch.cuh", "tiny_kernel", "__global__ void tiny_kernel(int* x) { *x = 1; }\n")
@@ -153,6 +164,21 @@ def test_a_failure_names_its_cause_once_or_raises_if_strict(compilations, monkey
     monkeypatch.setenv("FUSEDCONV_STRICT", "1")
     with pytest.raises(RuntimeError, match=r"FUSEDCONV_STRICT.*tiny_kernel"):
         attempt()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [HALF, FLOAT])
+@pytest.mark.parametrize("act", ["linear", "relu", "leaky_relu", "gelu"])
+def test_pytorch_takes_the_place_of_bias_acts_kernels(monkeypatch, act, dtype, layout):
+    def fail(device):
+        raise native.KernelFailure
+
+    monkeypatch.setattr(sys.modules["fusedconv.ops.bias_act"], "has_kernels", lambda x: True)
+    monkeypatch.setattr(elementwise, "gpu_of", fail)
+    x, b = (noise(*s, dtype=dtype, layout=layout, grad=True) for s in ((2, 5, 3, 7), (5,)))
+    actual, expected = (each.bias_act(x, b, act=act, clamp=1.0) for each in (fusedconv, oracle))
+    assert_close(actual, expected)
+    assert_same_gradients(actual, expected, (x, b))
 
 
 def all_results():

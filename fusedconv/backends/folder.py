@@ -20,7 +20,7 @@ class FoldJob(NamedTuple):
 
 @functools.lru_cache(256)
 def _sampled_places(count: int) -> Tensor:
-    """One in each of `_SAMPLES` equal stretches, as in csrc/fold.cu."""
+    """One in each of `_SAMPLES` equal stretches, as in include/fusedconv/fold.cuh."""
     index = torch.arange(_SAMPLES, device="cpu")
     return index * count // _SAMPLES + index * 1000003 % (count // _SAMPLES)
 

@@ -14,13 +14,17 @@ from fusedconv.graph.ops import Pointwise
 
 aten = torch.ops.aten
 
+
+def _where(mask: Tensor, *sides: Any) -> Tensor:
+    then, otherwise = (x if torch.is_tensor(x) else mask.new_full((), x) for x in sides)
+    return torch.where(mask != 0, then, otherwise)
+
+
 # Where `aten` has no such name, takes no number in first place, or has further arguments.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
     "div": operator.truediv,
-    "where": lambda mask, *sides: torch.where(
-        mask != 0, *(x if torch.is_tensor(x) else mask.new_full((), x) for x in sides)
-    ),
+    "where": _where,
     "as_float16": Tensor.half,
     "as_bfloat16": Tensor.bfloat16,
     "as_float32": Tensor.float,

@@ -33,9 +33,8 @@ def store(z: Tensor, activation: Activation, slopes: Tensor, y: Tensor) -> Tenso
     """`z` is the activation's input, and `y` has the dtype and layout of its result."""
     lanes, bits = _layout(y, activation)
     z = z.permute(_order(y)).flatten()
-    unit = activation._replace(alpha=activation.alpha and 1.0)
     leaks = ~(z > 0) & (activation.kind.name == "leaky_relu")
-    blocks = reference.bias_act_grad(torch.ones_like(z), z, None, 0, unit) == 0
+    blocks = reference.bias_act_grad(torch.ones_like(z), z, None, 0, activation) == 0
     flags = F.pad(torch.stack([blocks, leaks][:bits]), (0, len(slopes) * 8 // bits - len(z)))
     packs = flags.view(bits, -1, lanes).transpose(0, 1).reshape(-1, 8)
     return slopes.copy_((packs.to(torch.uint8) << _shifts(slopes)).sum(1))

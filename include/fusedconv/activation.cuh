@@ -1,4 +1,5 @@
-// clamp(gain * act(x)) and its derivative, around the two functions that the emitter writes for act.
+// clamp(gain * act(x)) and its derivative, around the two functions that the emitter writes for
+// act.
 #pragma once
 
 #include "fusedconv/formulas.cuh"

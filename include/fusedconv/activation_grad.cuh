@@ -18,7 +18,8 @@ struct ActivationGrad {
   };
 
   const void* dy;
-  const void* saved;  // The epilogue's slopes, its x if the activation is smooth, or null if linear.
+  const void*
+      saved;  // The epilogue's slopes, its x if the activation is smooth, or null if linear.
   Operand bias;
   void* dx;
   Act activation;
@@ -31,8 +32,7 @@ struct ActivationGrad {
   template <class L>
   __device__ __forceinline__ Loaded load(int64_t at, L lanes) const {
     if constexpr (kSmooth) return {load_raw<T>(dy, at, lanes), load_raw<T>(saved, at, lanes), 0};
-    return {
-        load_raw<T>(dy, at, lanes), {}, load_slopes<T>(saved, at, Act::kLeaks, lanes)};
+    return {load_raw<T>(dy, at, lanes), {}, load_slopes<T>(saved, at, Act::kLeaks, lanes)};
   }
 
   template <class L>

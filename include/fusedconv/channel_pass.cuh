@@ -6,11 +6,10 @@
 // Otherwise the tensor is seen as rows that repeat the pattern of channels, and a thread walks
 // along one column of packs.
 //
-// An Op has the constants kSums and kInFlight, `constants(at)`, and two steps that are kept apart so that several loads are in
-// flight: `load(at, lanes)`, and `finish(loaded, constants, at, lanes, terms)`, which stores its
-// results and sets the sums' terms.
+// An Op has the constants kSums and kInFlight, `constants(at)`, and two steps that are kept apart
+// so that several loads are in flight: `load(at, lanes)`, and `finish(loaded, constants, at, lanes,
+// terms)`, which stores its results and sets the sums' terms.
 #pragma once
-
 
 #include "fusedconv/elementwise.cuh"
 #include "fusedconv/launch.cuh"
@@ -88,8 +87,8 @@ __global__ void __launch_bounds__(kThreads) runs_kernel(const Runs<Op> plan) {
   const int64_t first = start + threadIdx.x % kWarpSize * N;
   const int64_t end = min(begin + run, start + kChunk<T>);
   Values<T> sums[Op::kSums] = {};
-  walk<T, false>(plan.op, begin, first, kWarpSize * N, ceil_div(end - first, kWarpSize * N), begin, end,
-                 sums);
+  walk<T, false>(plan.op, begin, first, kWarpSize * N, ceil_div(end - first, kWarpSize * N), begin,
+                 end, sums);
   if (!partials) return;
 #pragma unroll
   for (int k = 0; k < Op::kSums; ++k) {
@@ -128,7 +127,8 @@ __global__ void __launch_bounds__(kThreads, Resident) columns_kernel(const Colum
     const int64_t row =
         int64_t{down} * blockDim.y * (plan.sweeps ? 1 : kPacksPerThread) + threadIdx.y;
     const int64_t left = ceil_div(plan.rows - row, skip);
-    walk<T, Whole>(plan.op, column, (plan.sweeps ? plan.rows - 1 - row : row) * plan.row_length + column,
+    walk<T, Whole>(plan.op, column,
+                   (plan.sweeps ? plan.rows - 1 - row : row) * plan.row_length + column,
                    (plan.sweeps ? -skip : skip) * plan.row_length,
                    plan.sweeps ? left : min(left, int64_t{kPacksPerThread}), 0, plan.count, sums);
   }
@@ -162,8 +162,7 @@ struct Totals {
 
 // A block adds up `width` channels' partial sums in float64, and calls done(channel, totals).
 template <class F, int Sums, class Done>
-__global__ void __launch_bounds__(kTotalsThreads)
-    totals_kernel(const Totals<Done> p) {
+__global__ void __launch_bounds__(kTotalsThreads) totals_kernel(const Totals<Done> p) {
   const auto* partials = static_cast<const F*>(p.partials);
   const Extent& e = p.extent;
   const int width = p.width;

@@ -56,7 +56,8 @@ __device__ __forceinline__ void store_values(void* data, int64_t index, const Va
 // A pack's slopes take one byte, or two for eight elements that may leak.
 template <class T, class Index>
 __device__ __forceinline__ void store_slopes(void* slopes, Index index, bool leaks, unsigned bits) {
-  const auto pack = static_cast<conditional_t<sizeof(Index) == 4, uint32_t, uint64_t>>(index) / kLanes<T>;
+  const auto pack =
+      static_cast<conditional_t<sizeof(Index) == 4, uint32_t, uint64_t>>(index) / kLanes<T>;
   if (kLanes<T> == 8 && leaks) {
     static_cast<uint16_t*>(slopes)[pack] = bits;
   } else {
@@ -117,8 +118,8 @@ struct ChannelIndex {
     return values;
   }
 
-  // As load(), in a fraction of the instructions. The tensor must have fewer than 2^31 elements, and
-  // every pack must lie in one channel, or in an aligned run of whole ones.
+  // As load(), in a fraction of the instructions. The tensor must have fewer than 2^31 elements,
+  // and every pack must lie in one channel, or in an aligned run of whole ones.
   template <class T>
   __device__ __forceinline__ Values<T> load_regular(Operand operand, int index) const {
     const int run = inner.divide_small(index);

@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const EpilogueParams
     if (index >= count) return;
     const Lanes lanes = lanes_before<N>(index, count);
     const auto per_channel = [&](Operand operand) {
-      return kRegular ? p.channels.template load_regular<T>(operand, index) : p.channels.template load<T>(operand, index);
+      return kRegular ? p.channels.template load_regular<T>(operand, index)
+                      : p.channels.template load<T>(operand, index);
     };
     const auto per_element = [&](Operand operand, const Words<T, N>& loaded) {
       return kRegular ? to_values<T>(loaded) : load_operand<T>(operand, index, lanes);

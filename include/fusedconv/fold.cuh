@@ -50,7 +50,7 @@ struct RefoldParams {
   int job_count;
   int* changed;     // Scratch, one for each watched tensor.
   int* overflowed;  // In host memory. Set if scaling took a finite weight beyond float16.
-  bool force;  // Runs the jobs even if no sample has changed.
+  bool force;       // Runs the jobs even if no sample has changed.
 };
 
 __device__ uint64_t mix(uint64_t bits) {

@@ -66,8 +66,7 @@ struct MaxPoolParams {
 
 // Window is the side of a square window, or 0 for any other.
 template <class T, int Window, bool KeepTaps>
-__global__ void __launch_bounds__(kThreads)
-    max_pool_kernel(const MaxPoolParams p) {
+__global__ void __launch_bounds__(kThreads) max_pool_kernel(const MaxPoolParams p) {
   constexpr int N = 16 / sizeof(T);
   const Place at = p.places.mine();
   if (at.index >= p.places.count) return;
@@ -111,8 +110,7 @@ __global__ void __launch_bounds__(kThreads)
 // A thread owns 16 bytes of one input pixel and gathers from the windows over it, without atomics.
 // With Overlaps above 0, no more than that many lie over it along either axis.
 template <class T, int Overlaps>
-__global__ void __launch_bounds__(kThreads)
-    max_pool_grad_kernel(const MaxPoolParams p) {
+__global__ void __launch_bounds__(kThreads) max_pool_grad_kernel(const MaxPoolParams p) {
   constexpr int N = 16 / sizeof(T);
   const Place at = p.places.mine();
   if (at.index >= p.places.count) return;

@@ -18,14 +18,14 @@ struct PadChannelsParams {
 };
 
 template <class From, class To>
-__global__ void __launch_bounds__(kThreads)
-    pad_channels_kernel(const PadChannelsParams p) {
+__global__ void __launch_bounds__(kThreads) pad_channels_kernel(const PadChannelsParams p) {
   const int64_t first = int64_t{blockIdx.x} * kThreads * kPixelsPerThread + threadIdx.x;
   Pack<From, kChannels> values[kPixelsPerThread];
 #pragma unroll
   for (int u = 0; u < kPixelsPerThread; ++u) {
     int64_t w, h;
-    const int64_t n = p.height.divide(p.width.divide(min(first + u * kThreads, p.pixels - 1), w), h);
+    const int64_t n =
+        p.height.divide(p.width.divide(min(first + u * kThreads, p.pixels - 1), w), h);
     const From* x =
         static_cast<const From*>(p.x) + n * p.stride_n + h * p.stride_h + w * p.stride_w;
 #pragma unroll

@@ -1,7 +1,7 @@
 // Any expression of the emitter as one pass over its results, in their order in memory. A block
 // takes 512 consecutive packs and a thread two of them. It reads all its operands before it writes,
-// so a result may overwrite an operand that lies as it does. Each tensor moves once, and a broadcast
-// one comes from the caches.
+// so a result may overwrite an operand that lies as it does. Each tensor moves once, and a
+// broadcast one comes from the caches.
 #pragma once
 
 #include "fusedconv/formulas.cuh"

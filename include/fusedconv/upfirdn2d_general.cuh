@@ -17,12 +17,12 @@ __device__ Overlap overlap_of(const Axis& axis, int output) {
   const Phase phase = phase_of(axis, output);
   const int count = phase.tap < axis.taps ? (axis.taps - phase.tap - 1) / axis.up + 1 : 0;
   const int first = max(phase.sample, 0);
-  return {first, min(phase.sample + count, axis.size), phase.tap + (first - phase.sample) * axis.up};
+  return {first, min(phase.sample + count, axis.size),
+          phase.tap + (first - phase.sample) * axis.up};
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    upfirdn2d_general_kernel(const UpfirdnParams p) {
+__global__ void __launch_bounds__(kThreads) upfirdn2d_general_kernel(const UpfirdnParams p) {
   using F = Acc<T>;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= p.batch * p.y_strides.n) return;

@@ -43,8 +43,7 @@ __device__ __forceinline__ void accumulate(Pack<F, kPlanes>& sum, const Pack<F, 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    upfirdn2d_tiled_kernel(const TiledParams all) {
+__global__ void __launch_bounds__(kThreads) upfirdn2d_tiled_kernel(const TiledParams all) {
   const UpfirdnParams& p = all.problem;
   const Tile& tile = all.tile;
   const Indexing& by = all.by;

@@ -1,8 +1,6 @@
 // Wide memory accesses and index division: the ground under every kernel.
 #pragma once
 
-
-
 #include "fusedconv/types.cuh"
 
 namespace fusedconv {

@@ -79,10 +79,15 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
     elif type(op) is ops.EpilogueGrad:
         (dy, _, mask, scale), dim = specs, 1 if dbias or specs[3] else None
         others = mask and mask.dtype, scale and scale.dtype, dbias
-        yield epilogue.gradient(gpu, dy.dtype, extent_from(*dy[:2], dim), *others, True)[0]
+        yield epilogue.gradient(
+            gpu, dy.dtype, extent_from(dy.shape, dy.strides, dim), *others, True
+        )[0]
     elif type(op) is ops.ActivationGrad:
-        described = specs[0].dtype, extent_from(*specs[0][:2], 1 if dbias else None), op.activation
-        yield epilogue.activation_gradient(gpu, *described, None, dbias, True)[0]
+        dy = specs[0]
+        extent = extent_from(dy.shape, dy.strides, 1 if dbias else None)
+        yield epilogue.activation_gradient(gpu, dy.dtype, extent, op.activation, None, dbias, True)[
+            0
+        ]
     elif type(op) is ops.MaxPool and images.suits_pool(specs[0], op.window):
         yield images.pool_launcher(gpu, specs[0], op.window, any(node.results[1:]))
     elif type(op) is ops.MaxPoolGrad and specs[1].dtype == torch.uint8:

@@ -24,7 +24,7 @@ constexpr int kSharedBytes = kResultsAt + 4 * kResultBytes + kSwizzleSpan;
 
 struct Params {
   Source source;
-  int x_strides[4];  // All of x lies within 2^31 elements.
+  int x_strides[4];      // All of x lies within 2^31 elements.
   int filters, size[2];  // Of the convolution's result, before any pooling.
   bool relu;
   Operands operands;
@@ -98,8 +98,7 @@ template <class T, bool Pooled>
 __device__ __forceinline__ void write_row(const Params& p, uint32_t staged, int image, int row,
                                           int left) {
   constexpr int kStride = Pooled ? 2 : 1;
-  const int height = (p.size[0] + Pooled) >> Pooled,
-            width = (p.size[1] + Pooled) >> Pooled;
+  const int height = (p.size[0] + Pooled) >> Pooled, width = (p.size[1] + Pooled) >> Pooled;
   const int piece = threadIdx.x % 8;
   T* y = static_cast<T*>(p.operands.y) + (blockIdx.y * kDepth + piece * 8) +
          ((image * height + row) * width + left / kStride + threadIdx.x / 8) * p.filters;
@@ -113,8 +112,8 @@ __device__ __forceinline__ void write_row(const Params& p, uint32_t staged, int 
     uint4 v = read(Pooled ? 2 * mine + 1 : mine);
     if constexpr (Pooled) {
       // A neighbour outside the image is replaced by the middle pixel.
-      for (const uint4 u : {read(2 * mine + (column == 0)),
-                            read(2 * mine + 1 + (2 * column + 1 < p.size[1]))}) {
+      for (const uint4 u :
+           {read(2 * mine + (column == 0)), read(2 * mine + 1 + (2 * column + 1 < p.size[1]))}) {
         v = {larger<T>(v.x, u.x), larger<T>(v.y, u.y), larger<T>(v.z, u.z), larger<T>(v.w, u.w)};
       }
     }

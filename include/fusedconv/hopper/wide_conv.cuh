@@ -26,7 +26,7 @@ constexpr int kStagingAt = kSlots * kSlotBytes;
 constexpr int kBarriersAt = kStagingAt + 2 * kConsumerWarps * kStagedBytes;
 constexpr int kSharedBytes = kBarriersAt + Ring::kBarriers * 8 + kSwizzleSpan;
 
-constexpr int kStepsToFetchMask = 12;        // Much earlier, it competes with the tile's pixels.
+constexpr int kStepsToFetchMask = 12;  // Much earlier, it competes with the tile's pixels.
 
 // kScaled stores late too, and takes a scale or a mask that is no gate.
 enum class Variant { kPlain, kSummed, kLate, kScaled };

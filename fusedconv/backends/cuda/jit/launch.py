@@ -55,7 +55,8 @@ def _loaded(variant: Variant, gpu: Gpu) -> Any:
 def _bound(launch: Launch, gpu: Gpu) -> Any:
     if launch.grid[0] >= 2**31:
         raise ValueError("fusedconv: the tensor is too large")
-    module, kind = native.kernels[gpu.device], type(launch.parameters)
+    module = native.kernels[gpu.device]
+    kind: Any = type(launch.parameters)
     may_be_early = module.driver_version() >= _FIRST_DRIVER_TO_CAPTURE_EARLY_LAUNCHES
     return module.Launch(
         _loaded(launch.variant, gpu),

@@ -8,9 +8,7 @@ import functools
 import math
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, TypeVar, dataclass_transform
-
-T = TypeVar("T")
+from typing import Annotated, Any
 
 
 class PointerField(ctypes.c_uint64):
@@ -40,22 +38,29 @@ def _alignment(kind: Any) -> int:
     return getattr(kind, "alignment", None) or ctypes.alignment(kind)
 
 
-def make_struct(name: str, fields: Mapping[str, Any], members: Mapping[str, Any] = {}) -> Any:
+def make_struct(name: str, fields: Mapping[str, Any], alignment: int | None = None) -> Any:
     """ctypes cannot align a tensor map, so those must come first, and the end is padded here."""
     listed = [(field, (typing.get_args(kind) or (kind,))[-1]) for field, kind in fields.items()]
-    alignment = members.get("alignment") or max(_alignment(kind) for _, kind in listed)
+    alignment = alignment or max(_alignment(kind) for _, kind in listed)
     unpadded = type(name, (ctypes.Structure,), {"_fields_": listed})
     if padding := -ctypes.sizeof(unpadded) % alignment:
         listed = [*listed, ("_padding", ctypes.c_byte * padding)]
-    return type(name, (ctypes.Structure,), {**members, "alignment": alignment, "_fields_": listed})
+    return type(name, (ctypes.Structure,), {"alignment": alignment, "_fields_": listed})
 
 
-@dataclass_transform()
-def struct(declared: type[T]) -> type[T]:
-    """Makes a structure of a class's annotations. A field that is left out is zero."""
-    fields = typing.get_type_hints(declared, include_extras=True)
-    members = {k: v for k, v in vars(declared).items() if k[0] != "_" and k not in fields}
-    return make_struct(declared.__name__, fields, members)
+class _Declaration(type):
+    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+        declared = super().__new__(cls, name, bases, members)
+        if not bases:
+            return declared
+        fields = typing.get_type_hints(declared, include_extras=True)
+        return make_struct(name, fields, members.get("alignment"))
+
+
+class Struct(metaclass=_Declaration):
+    """A subclass becomes the structure of its annotations. A field without a value is zero."""
+
+    def __init__(self, *values: Any, **named: Any) -> None: ...
 
 
 @functools.cache
@@ -66,25 +71,25 @@ def _struct_of(*fields: tuple[str, Any]) -> Any:
 def joined(first: str, value: Any, others: Any) -> Any:
     """For a template whose first field has any type: that one, and then the fields of `others`."""
     names = [name for name, _ in others._fields_]
-    return _struct_of((first, type(value)), *others._fields_)(
+    kind: Any = type(value)
+    return _struct_of((first, kind), *others._fields_)(
         value, *(getattr(others, name) for name in names)
     )
 
 
-@struct
-class TensorMap:
+class TensorMap(Struct):
     """A `TensorMapRecipe` of csrc/launch.h, which becomes the map at the launch."""
 
     alignment = 64
-    data: Pointer = 0
-    sizes: FourLongs = ()
-    strides: Annotated[Sequence[int], ctypes.c_int64 * 3] = ()
-    box: FourInts = ()
-    steps: FourInts = ()
-    lower: IntPair = ()
-    upper: IntPair = ()
-    rank: Int = 0
-    window_pixels: Int = 0
+    data: Pointer
+    sizes: FourLongs
+    strides: Annotated[Sequence[int], ctypes.c_int64 * 3]
+    box: FourInts
+    steps: FourInts
+    lower: IntPair
+    upper: IntPair
+    rank: Int
+    window_pixels: Int
 
 
 def leaves(kind: Any, path: str = "", start: int = 0) -> Iterator[tuple[str, int, Any]]:
@@ -105,8 +110,7 @@ def offsets_of(kind: Any, wanted: Any) -> list[int]:
     return [offset for _, offset, found in leaves(kind) if found is wanted]
 
 
-@struct
-class Divisor:
+class Divisor(Struct):
     value: Long
     magic: Unsigned
     shift: Unsigned
@@ -120,8 +124,7 @@ def divisor(value: int) -> Divisor:
     return Divisor(value, ((2**shift - value) << 32) // value + 1, shift)
 
 
-@struct
-class Number:
+class Number(Struct):
     wide: Double
     narrow: Float
 

@@ -4,14 +4,13 @@ import functools
 
 from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, Activation, Kind
 from fusedconv.backends.cuda.jit.emitter import emit
-from fusedconv.backends.cuda.jit.structs import Bool, Number, just_below, number, struct
+from fusedconv.backends.cuda.jit.structs import Bool, Number, Struct, just_below, number
 from fusedconv.graph.expression import NUMBER, OPERAND, Builder, Symbol
 
 TYPE = "fusedconv::Act"  # What `emitted` defines.
 
 
-@struct
-class Settings:
+class Settings(Struct):
     alpha: Number
     gain: Number
     limit: Number

@@ -10,7 +10,7 @@ from fusedconv.activations import Activation
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.jit.compiler import instance
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
-from fusedconv.backends.cuda.jit.structs import Double, Pointer, pointer, struct
+from fusedconv.backends.cuda.jit.structs import Double, Pointer, Struct, pointer
 from fusedconv.backends.cuda.kernels import activation as act
 from fusedconv.backends.cuda.kernels import channel_pass, epilogue
 from fusedconv.backends.cuda.kernels.channel_pass import (
@@ -34,15 +34,13 @@ _STATISTICS_ROWS, _SCALE_ROW, _SHIFT_ROW = 4, 2, 3
 _SCRATCH_ROWS = 2  # Those that come before the backward pass's partial sums.
 
 
-@struct
-class _Moments:
+class _Moments(Struct):
     x: Pointer
     pivot: Pointer
     channels: ChannelIndex
 
 
-@struct
-class _StoreStatistics:
+class _StoreStatistics(Struct):
     pivots: Pointer
     statistics: Pointer
     weight: Pointer
@@ -56,8 +54,7 @@ class _StoreStatistics:
     eps: Double
 
 
-@struct
-class _NormGrad:
+class _NormGrad(Struct):
     dy: Pointer
     slopes: Pointer
     x: Pointer
@@ -70,8 +67,7 @@ class _NormGrad:
     channels: ChannelIndex
 
 
-@struct
-class _StoreGradients:
+class _StoreGradients(Struct):
     statistics: Pointer
     scratch: Pointer
     dweight: Pointer

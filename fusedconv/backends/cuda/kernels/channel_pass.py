@@ -14,9 +14,9 @@ from fusedconv.backends.cuda.jit.structs import (
     Int,
     Long,
     Pointer,
+    Struct,
     divisor,
     joined,
-    struct,
 )
 from fusedconv.backends.dtypes import sum_dtype
 
@@ -42,21 +42,18 @@ def lanes_of(dtype: torch.dtype) -> int:
     return 8 if dtype.itemsize == 2 else 4
 
 
-@struct
-class ExtentField:
+class ExtentField(Struct):
     count: Long
     channels: Long
     inner: Long
 
 
-@struct
-class Operand:
-    data: Pointer = 0
-    dtype: Int = 0
+class Operand(Struct):
+    data: Pointer
+    dtype: Int
 
 
-@struct
-class ChannelIndex:
+class ChannelIndex(Struct):
     inner: Divisor
     channels: Divisor
 
@@ -74,16 +71,14 @@ class Functor(NamedTuple):
     emitted: str = ""
 
 
-@struct
-class _Runs:
+class _Runs(Struct):
     partials: Pointer
     run: Long
     items: Long
     chunks: Divisor
 
 
-@struct
-class _Columns:
+class _Columns(Struct):
     partials: Pointer
     count: Long
     row_length: Long
@@ -93,8 +88,7 @@ class _Columns:
     sweeps: Bool
 
 
-@struct
-class _Totals:
+class _Totals(Struct):
     partials: Pointer
     extent: ExtentField
     inner: Divisor

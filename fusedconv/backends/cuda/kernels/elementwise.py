@@ -194,7 +194,7 @@ def _plain_epilogue_grad(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dconv, dbias, dresidual = reference.epilogue_grad(dy, y, mask, scale, bias_dtype is not None)
     dbias = None if dbias is None else dbias.to(bias_dtype)
-    return restrided(dconv, strides), dbias, restrided(dresidual, strides).clone()
+    return restrided(dconv, strides), dbias, restrided(dresidual, strides).clone()  # type: ignore[arg-type]
 
 
 @or_else(_plain_epilogue_grad)

@@ -4,13 +4,14 @@ A dtype of None says that an operand is absent, and `is_aligned` that all addres
 """
 
 import functools
+from typing import Any
 
 import torch
 
 from fusedconv.activations import Activation
 from fusedconv.backends.cuda.jit.compiler import Variant, instance
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher, ceil_div
-from fusedconv.backends.cuda.jit.structs import Bool, Int, Long, Pointer, pointer, struct
+from fusedconv.backends.cuda.jit.structs import Bool, Int, Long, Pointer, Struct, pointer
 from fusedconv.backends.cuda.kernels import activation as act
 from fusedconv.backends.cuda.kernels.channel_pass import (
     ChannelIndex,
@@ -28,8 +29,7 @@ _THREADS, _PACKS_PER_THREAD = 256, 2
 _GRADIENTS = "activation_grad.cuh"
 
 
-@struct
-class Operands:
+class Operands(Struct):
     x: Pointer
     y: Pointer
     slopes: Pointer
@@ -40,8 +40,7 @@ class Operands:
     residual_scale: Operand
 
 
-@struct
-class _Epilogue:
+class _Epilogue(Struct):
     operands: Operands
     count: Long
     channels: ChannelIndex
@@ -53,7 +52,7 @@ def operand(address: int, dtype: DType) -> Operand:
     return Operand() if dtype is None else Operand(address, DTYPE_CODES[dtype])
 
 
-def _is_present(given: Operand) -> bool:
+def _is_present(given: Any) -> bool:
     return any(bytes(given))
 
 
@@ -97,13 +96,12 @@ def forward(
 ) -> Launcher:
     """Takes x, y, the bias, scale, residual and mask, whose dtypes are `others`, and the slopes."""
     optional = [operand(pointer(2 + i), each) for i, each in enumerate(others)]
-    operands = Operands(pointer(0), pointer(1), pointer(6), *optional, Operand())  # type: ignore[call-arg]
+    operands = Operands(pointer(0), pointer(1), pointer(6), *optional, Operand())
     launch = forward_launch(dtype, extent, activation, operands, is_aligned, mask_gates)
     return Launcher(gpu, [launch])
 
 
-@struct
-class _ActivationGrad:
+class _ActivationGrad(Struct):
     dy: Pointer
     saved: Pointer
     bias: Operand
@@ -112,8 +110,7 @@ class _ActivationGrad:
     channels: ChannelIndex
 
 
-@struct
-class _EpilogueGrad:
+class _EpilogueGrad(Struct):
     dy: Pointer
     y: Pointer
     mask: Operand
@@ -123,8 +120,7 @@ class _EpilogueGrad:
     channels: ChannelIndex
 
 
-@struct
-class _StoreTotal:
+class _StoreTotal(Struct):
     data: Pointer
     dtype: Int
 

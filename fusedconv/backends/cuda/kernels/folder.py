@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.backends.cuda.jit import structs
 from fusedconv.backends.cuda.jit.compiler import Variant
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher, gpu_of
-from fusedconv.backends.cuda.jit.structs import Bool, Int, Pointer, pointer
+from fusedconv.backends.cuda.jit.structs import Bool, Int, Pointer, Struct, pointer
 from fusedconv.backends.cuda.native import DTYPE_CODES
 from fusedconv.backends.folder import FoldJob
 from fusedconv.graph.ops import FOLD_TERM
@@ -24,8 +23,7 @@ _THREADS = 256
 VARIANTS = Variant("fold.cuh", "sample_weights_kernel"), Variant("fold.cuh", "fold_weights_kernel")
 
 
-@structs.struct
-class _Refold:
+class _Refold(Struct):
     watched: Pointer
     watched_count: Int
     jobs: Pointer

@@ -14,9 +14,9 @@ from fusedconv.backends.cuda.jit.structs import (
     Int,
     Long,
     Pointer,
+    Struct,
     divisor,
     pointer,
-    struct,
 )
 from fusedconv.backends.cuda.kernels.elementwise import addresses
 from fusedconv.backends.cuda.native import DTYPE_CODES, empty
@@ -28,8 +28,7 @@ PADDED_CHANNELS = 4
 _THREADS, _PADDED_PIXELS_PER_THREAD = 256, 4
 
 
-@struct
-class _PadChannels:
+class _PadChannels(Struct):
     x: Pointer
     y: Pointer
     pixels: Long
@@ -42,16 +41,14 @@ class _PadChannels:
     height: Divisor
 
 
-@struct
-class _Places:
+class _Places(Struct):
     count: Long
     per_pixel: Divisor
     per_row: Divisor
     per_image: Divisor
 
 
-@struct
-class _MaxPool:
+class _MaxPool(Struct):
     x: Pointer
     y: Pointer
     taps: Pointer

@@ -16,9 +16,9 @@ from fusedconv.backends.cuda.jit.structs import (
     Int,
     Long,
     Pointer,
+    Struct,
     divisor,
     pointer,
-    struct,
 )
 from fusedconv.backends.cuda.native import KernelFailure, empty
 from fusedconv.backends.dtypes import sum_dtype
@@ -32,8 +32,7 @@ _ENOUGH_THREADS = 128 * 1024
 _PLANES, _MOST_GROUPS, _SHARED_BYTES = 4, 4, 47 * 1024  # Of the tiled kernel.
 
 
-@struct
-class _Axis:
+class _Axis(Struct):
     size: Int
     out: Int
     up: Int
@@ -42,16 +41,14 @@ class _Axis:
     taps: Int
 
 
-@struct
-class _Strides:
+class _Strides(Struct):
     n: Long
     c: Long
     h: Long
     w: Long
 
 
-@struct
-class _Problem:
+class _Problem(Struct):
     x: Pointer
     y: Pointer
     filter: Pointer
@@ -66,8 +63,7 @@ class _Problem:
     gain: Double
 
 
-@struct
-class _Strips:
+class _Strips(Struct):
     depths: Divisor
     across: Divisor
     down: Divisor
@@ -81,14 +77,12 @@ class _Strips:
     aligned_rows: Bool
 
 
-@struct
-class _Streaming:
+class _Streaming(Struct):
     problem: _Problem
     strips: _Strips
 
 
-@struct
-class _Tile:
+class _Tile(Struct):
     groups: Int
     out_h: Int
     out_w: Int
@@ -96,8 +90,7 @@ class _Tile:
     in_w: Int
 
 
-@struct
-class _Indexing:
+class _Indexing(Struct):
     groups: Divisor
     in_w: Divisor
     out_w: Divisor
@@ -107,8 +100,7 @@ class _Indexing:
     channels: Divisor
 
 
-@struct
-class _Tiled:
+class _Tiled(Struct):
     problem: _Problem
     tile: _Tile
     by: _Indexing

@@ -19,9 +19,9 @@ from fusedconv.backends.cuda.jit.structs import (
     Int,
     Long,
     Pointer,
+    Struct,
     divisor,
     pointer,
-    struct,
 )
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
@@ -34,8 +34,7 @@ _WARP, _WARPS, _SEGMENT, _MOST_COPIES = 32, 4, 256, 6
 _POINTERS = 7  # For each copy.
 
 
-@struct
-class _WeightCopy:
+class _WeightCopy(Struct):
     filters: Long
     from_strides: FourLongs
     to_strides: FourLongs
@@ -49,8 +48,7 @@ class _WeightCopy:
     eps: Float
 
 
-@struct
-class _Job:
+class _Job(Struct):
     copy: _WeightCopy
     groups: Divisor
     middle: Divisor
@@ -59,8 +57,7 @@ class _Job:
     first_block: Int
 
 
-@struct
-class _Jobs:
+class _Jobs(Struct):
     jobs: Annotated[Sequence[_Job], _Job * _MOST_COPIES]  # type: ignore[operator]
     count: Int
 
@@ -97,7 +94,7 @@ def launcher_for(gpu: Gpu, copies: tuple[Geometry, ...]) -> Launcher:
     for i, (_, (filters, outer, middle, inner), *strides, eps) in enumerate(copies):
         pointers = map(pointer, range(i * _POINTERS, (i + 1) * _POINTERS))
         groups, length = ceil_div(filters, _WARPS), outer * middle * inner
-        copy = _WeightCopy(filters, *strides, *pointers, eps)  # type: ignore[call-arg, arg-type]
+        copy = _WeightCopy(filters, *strides, *pointers, eps)
         jobs.append(_Job(copy, divisor(groups), divisor(middle), divisor(inner), length, blocks))
         blocks += groups * ceil_div(length, _SEGMENT)
     variant = Variant("weight_copy.cuh", instance("weight_copy_kernel", *copies[0].dtypes))

@@ -18,10 +18,10 @@ from fusedconv.backends.cuda.jit.structs import (
     Int,
     IntPair,
     Pointer,
+    Struct,
     TensorMap,
     divisor,
     pointer,
-    struct,
 )
 from fusedconv.backends.problem import ConvProblem
 
@@ -37,8 +37,7 @@ _STEM_STEPS_TO_START = 3  # What starting a strip costs.
 SHORTCUT_X, SHORTCUT_WEIGHT, NEXT_WEIGHT, _, Y, NEXT_Y, _ = _OTHERS
 
 
-@struct
-class _Operands:
+class _Operands(Struct):
     x: Pointer
     weight: Pointer
     bias: Pointer
@@ -54,8 +53,7 @@ class _Operands:
     moments: Pointer
 
 
-@struct
-class _Source:
+class _Source(Struct):
     channels: Int
     size: IntPair
     kernel: IntPair
@@ -64,8 +62,7 @@ class _Source:
     dilation: IntPair
 
 
-@struct
-class _ImplicitGemm:
+class _ImplicitGemm(Struct):
     x: TensorMap
     weight: TensorMap
     source: _Source
@@ -80,8 +77,7 @@ class _ImplicitGemm:
 _TwoGemms = Annotated[Sequence[_ImplicitGemm], _ImplicitGemm * 2]  # type: ignore[operator]
 
 
-@struct
-class _Wide:
+class _Wide(Struct):
     gemms: _TwoGemms
     residual: TensorMap
     mask: TensorMap
@@ -99,8 +95,7 @@ class _Wide:
     has_byte_mask: Bool
 
 
-@struct
-class _Cluster:
+class _Cluster(Struct):
     gemms: _TwoGemms
     operands: _Operands
     pixels: Int
@@ -108,8 +103,7 @@ class _Cluster:
     relu: Bool
 
 
-@struct
-class _Halo:
+class _Halo(Struct):
     x: TensorMap
     y: TensorMap
     other: TensorMap
@@ -124,8 +118,7 @@ class _Halo:
     relu: Bool
 
 
-@struct
-class _Stem:
+class _Stem(Struct):
     source: _Source
     x_strides: FourInts
     filters: Int
@@ -246,7 +239,7 @@ class Convolution(NamedTuple):
         if self.shortcut:
             return main, _gemm(self.shortcut, SHORTCUT_X, SHORTCUT_WEIGHT, *tile)
         ones = [divisor(1)] * 4
-        return main, _ImplicitGemm(TensorMap(), TensorMap(), _Source(), 0, False, *ones)  # type: ignore[call-arg]
+        return main, _ImplicitGemm(TensorMap(), TensorMap(), _Source(), 0, False, *ones)
 
     def _wide(self) -> tuple[Any, tuple[int, ...]]:
         p, follower, columns = self.p, self.follower, self._columns
