@@ -1,6 +1,7 @@
 """Frozen models, their memory, and CUDA graphs."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusedconv import explain, freeze
+from fusedconv.backends.cuda import native
 from fusedconv.runtime.planner import MOST_PLANS
 from tests.helpers import HALF, assert_close, noise
 from tests.models import Block, assert_same_outputs, check, having, image, plans_of
@@ -25,11 +27,11 @@ def two_blocks():
 
 
 def graph_launches(call):
-    activities = torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA
-    with torch.profiler.profile(activities=activities) as profile:
+    graphs, launched = native.kernels[0].CudaGraph, []
+    replay = graphs.replay
+    with mock.patch.object(graphs, "replay", lambda *given: launched.append(replay(*given))):
         call()
-        torch.cuda.synchronize()
-    return sum("GraphLaunch" in event.name for event in profile.events())
+    return len(launched)
 
 
 def test_a_bounded_number_of_sizes_is_kept_and_no_output_is_overwritten(device):

@@ -59,14 +59,13 @@ def grid(count, device="cpu", dtype=DOUBLE):
 
 
 def assert_same_as_pytorch(name, actual, operands, dtype):
+    actual, operands = actual.cpu(), [x.cpu() for x in operands]
     (expected,) = evaluate(expression_of(name)[0], operands, NUMBERS, DOUBLE)
     # PyTorch's own kernels disagree on these, between devices and even between vector widths.
     defined = torch.stack(operands).isfinite().all(0)
     is_disputed = name.endswith("_backward") or name in ("gelu", "gelu_tanh", "sign")
     compared = defined if is_disputed else torch.ones_like(defined)
     tolerance = {DOUBLE: 1e-12, FLOAT: 2e-6, HALF: 1e-3}[dtype]
-    if name.startswith("hard") and actual.is_cuda:
-        (expected,) = evaluate(expression_of(name)[0], [x.cpu() for x in operands], NUMBERS, DOUBLE)
     # A gradient's error, like the gradient, is in proportion to the incoming one.
     unit = operands[0].abs().clamp(min=1).double() if name.endswith("_backward") else 1
     actual, expected = ((y.to(actual).double() / unit)[compared] for y in (actual, expected))
