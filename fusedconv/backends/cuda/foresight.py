@@ -3,6 +3,8 @@
 A kernel that is missing here is only slower to come: it compiles when it is first launched.
 """
 
+import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -121,9 +123,18 @@ def _variants(found: Launcher | Convolution) -> list[Variant]:
     return [found.variant]
 
 
+@functools.lru_cache(256)
+def _sightings(*outline: Any) -> Iterator[int]:
+    return itertools.count()
+
+
 def start_compiling(tune: bool, graph: Graph, joinable: Iterable[tuple[Any, ...]] = ()) -> None:
     """`tune` overrides `cudnn.benchmark`."""
-    if graph.device.type == "cuda" and native.kernels[graph.device.index]:
-        gpu, tune = gpu_of(graph.device.index), tune or torch.backends.cudnn.benchmark
+    if graph.device.type != "cuda" or not native.kernels[graph.device.index]:
+        return
+    gpu, tune = gpu_of(graph.device.index), tune or torch.backends.cudnn.benchmark
+    outline = ((str(n.op), n.layers, *(v.spec.dtype for v in n.results if v)) for n in graph.nodes)
+    # At another size it asks for much the same kernels, and a new size should be quick.
+    if next(_sightings(gpu, tune, *outline)) == 0:
         for found in launches_of_graph(gpu, graph, tune, joinable):
             compile_ahead(_variants(found), gpu.capability)
