@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from fusedconv import torch_private
 from fusedconv.capture import operators
@@ -310,7 +311,8 @@ class Tape:
                 self._note_placeholder(tensor, value)
 
     def _note_placeholder(self, tensor: Tensor, value: Value) -> None:
-        place = weakref.ref(tensor.untyped_storage()), int(tensor.storage_offset()) - value.offset
+        # In older PyTorch, what a plain weak reference returns may not own its memory.
+        place = WeakIdRef(tensor.untyped_storage()), int(tensor.storage_offset()) - value.offset
         self._placeholders.setdefault(value.root, place)
         self._roots[id(tensor.untyped_storage())] = value.root
 
