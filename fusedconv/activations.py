@@ -106,12 +106,13 @@ class Activation(NamedTuple):
 
     @property
     def kind(self) -> Kind:
+        """The compiler of PyTorch 2.8 cannot trace this, so traced code looks in `KINDS`."""
         return KINDS[self.code]
 
-    @property
     def keywords(self) -> dict[str, Any]:
         """The same, as the public functions' arguments."""
-        return {"act": self.kind.name, "alpha": self.alpha, "gain": self.gain, "clamp": self.clamp}
+        name = KINDS[self.code].name
+        return {"act": name, "alpha": self.alpha, "gain": self.gain, "clamp": self.clamp}
 
 
 IDENTITY = Activation(CODES["linear"], 0.0, 1.0, None)
@@ -133,7 +134,7 @@ GRADIENT_PASSES_AT_LIMIT = _clamp_passes_gradient_at_limit()
 def as_number(name: str, value: object) -> float:
     if isinstance(value, float):
         return value
-    if isinstance(value, int | Real):
+    if isinstance(value, (int, Real)):
         return float(value)
     raise TypeError(f"{name} must be a number, got {type(value).__name__}")
 

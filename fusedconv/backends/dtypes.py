@@ -11,7 +11,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast would cast `x` to, or None if it is off for its device."""
     kind = "cuda" if x.is_cuda else x.device.type
-    is_on = (kind == "cuda" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(
-        kind
-    )
+    # The compiler of PyTorch 2.8 cannot trace the question.
+    has_autocast = kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind)
+    is_on = has_autocast and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, IDENTITY, RELU, Activation
+from fusedconv.activations import GRADIENT_PASSES_AT_LIMIT, IDENTITY, KINDS, RELU, Activation
 from fusedconv.backends.dtypes import autocast_dtype, sum_dtype
 from fusedconv.backends.problem import ConvProblem, Resampling
 from fusedconv.graph.layout import is_channels_last
@@ -30,7 +30,7 @@ def sum_except(x: Tensor, dim: int) -> Tensor:
 
 def activate(z: Tensor, activation: Activation, in_place: bool = False) -> Tensor:
     """With `in_place`, `z` may be overwritten."""
-    kind, (_, alpha, gain, limit) = activation.kind, activation
+    kind, (_, alpha, gain, limit) = KINDS[activation.code], activation
     y = (kind.in_place if in_place and kind.in_place else kind.function)(z, alpha)
     if gain != 1:
         y = y.mul_(gain) if in_place else y * gain
@@ -161,7 +161,7 @@ def bias_act_grad(
         # torch.where's result, at several times its speed on a CPU.
         passes = (size.le_ if GRADIENT_PASSES_AT_LIMIT else size.lt_)(activation.clamp)
         torch.ops.aten.threshold_backward.grad_input(grad, passes, 0, grad_input=grad)
-    return activation.kind.backward(grad, z, activation.alpha)
+    return KINDS[activation.code].backward(grad, z, activation.alpha)
 
 
 def _upsampled_and_padded(x: Tensor, resampling: Resampling) -> Tensor:

@@ -84,7 +84,7 @@ class Blur(_Filter):
 
     def forward(self, x: Tensor) -> Tensor:
         pad = self.pad
-        if self.padding_mode != "zeros" and isinstance(pad, tuple | list) and len(pad) == 2:
+        if self.padding_mode != "zeros" and isinstance(pad, (tuple, list)) and len(pad) == 2:
             pad = (*pad, *pad)
         pads = parse_padding(pad)
         x, margins = self._extend(x, pads)

@@ -102,7 +102,7 @@ def upfirdn2d(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2
+    return isinstance(value, (tuple, list)) and len(value) == 2
 
 
 def _upfirdn2d_of_mmcv2(

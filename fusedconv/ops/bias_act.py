@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusedconv.activations import IDENTITY, Activation, parse_activation
+from fusedconv.activations import IDENTITY, KINDS, Activation, parse_activation
 from fusedconv.backends import reference, slabs
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import has_kernels
@@ -124,7 +124,7 @@ def _depends_on_input(activation: Activation) -> bool:
 
 
 def empty_slopes(x: Tensor, activation: Activation) -> Tensor | None:
-    if not activation.kind.smooth and _depends_on_input(activation):
+    if not KINDS[activation.code].smooth and _depends_on_input(activation):
         size = slopes_size(x.numel(), x.dtype, activation)
         return x.new_empty(size, dtype=torch.uint8)
     return None
@@ -190,7 +190,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
     needs_x, needs_b = ctx.needs_input_grad[:2]
     if forward.activation == IDENTITY:
         dx, db = dy, reference.sum_except(dy, forward.dim) if needs_b else None
-    elif forward.activation.kind.smooth and torch.is_grad_enabled():
+    elif KINDS[forward.activation.code].smooth and torch.is_grad_enabled():
         # The gradient will be differentiated, and it depends on the input.
         # An alias, so that hooks on the input do not fire a second time.
         z = reference.add_bias(saved, b, forward.dim).view_as(saved)

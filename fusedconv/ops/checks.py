@@ -54,7 +54,7 @@ def check_impl(impl: str) -> None:
 
 
 def as_int(name: str, value: Any) -> int:
-    if isinstance(value, int | torch.SymInt):
+    if isinstance(value, (int, torch.SymInt)):
         return value  # type: ignore[return-value]
     # Not a tensor: the caches would know it by its identity, and its value may change.
     if not isinstance(value, Integral):
@@ -63,7 +63,7 @@ def as_int(name: str, value: Any) -> int:
 
 
 def as_pair(name: str, value: int | Sequence[int], least: int) -> tuple[int, int]:
-    values = value if isinstance(value, tuple | list) else (value,)
+    values = value if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, 2):
         raise ValueError(f"{name} must be an int or a pair of ints, got {value!r}")
     pair = as_int(name, values[0]), as_int(name, values[-1])

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusedconv.activations import IDENTITY, RELU
+from fusedconv.activations import IDENTITY, KINDS, RELU
 from fusedconv.backends import reference
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda import native
@@ -90,7 +90,7 @@ def _again(problem: ConvProblem, *tensors: Any, activate: bool = True) -> Tensor
     activation = problem.activation if activate else IDENTITY
     return conv_bias_act(
         *(x, weight, bias, problem.stride, problem.padding, problem.dilation, problem.groups),
-        **activation.keywords,
+        **activation.keywords(),
         scale=scale,
         residual=residual,
         mask=mask,
@@ -153,7 +153,7 @@ _apply = without_wrappers(_Conv)
 
 def _registered_problem(arguments: Sequence[Any], cache: bool) -> ConvProblem:
     *geometry, code, alpha, gain, clamp = arguments[6:]
-    name = IDENTITY._replace(code=code).kind.name
+    name = KINDS[code].name
     # The operands were cast before the op was recorded.
     with without_autocast():
         return check_conv(arguments[:6], (*geometry, name, alpha, gain, clamp), cache).problem

@@ -24,7 +24,7 @@ LARGEST_EXTENT = 2**29
 
 def parse_padding(padding: int | Sequence[int]) -> tuple[int, int, int, int]:
     """An int, (x, y) or (x0, x1, y0, y1), as the last."""
-    values = padding if isinstance(padding, tuple | list) else (padding, padding)
+    values = padding if isinstance(padding, (tuple, list)) else (padding, padding)
     if len(values) not in (2, 4):
         raise ValueError(f"padding must be an int, (x, y) or (x0, x1, y0, y1), got {padding!r}")
     pads = [as_int("padding", value) for value in values]

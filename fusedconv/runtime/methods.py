@@ -78,7 +78,7 @@ def attributes_of(module: nn.Module) -> Attributes | None:
 
 def _first_tensor(values: Any) -> Tensor | None:
     for value in values:
-        if isinstance(value, tuple | list | dict):
+        if isinstance(value, (tuple, list, dict)):
             value = _first_tensor(value.values() if isinstance(value, dict) else value)
         if isinstance(value, Tensor):
             return value

@@ -59,7 +59,7 @@ def upfirdn2d(
     pad: Sequence[int] = (0, 0),
 ) -> Tensor:
     """A `pad` of two is (before, after) on both axes, and one of four is (x0, x1, y0, y1)."""
-    if isinstance(pad, tuple | list) and len(pad) == 2:
+    if isinstance(pad, (tuple, list)) and len(pad) == 2:
         pad = (*pad, *pad)
     return _upfirdn2d(input, kernel, up, down, pad).contiguous()
 
