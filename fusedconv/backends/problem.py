@@ -8,7 +8,7 @@ import torch
 
 from fusedconv.activations import IDENTITY, Activation
 from fusedconv.graph.layout import dense_strides
-from fusedconv.graph.ops import Pair, Window
+from fusedconv.graph.ops import Pair, Pointwise, Window
 from fusedconv.graph.values import TensorSpec
 
 FORWARD, DATA_GRAD, WEIGHT_GRAD = range(3)  # Numbered as in csrc/conv_plan.h.
@@ -115,6 +115,42 @@ class JoinedProblem:
     @property
     def dtype(self) -> torch.dtype:
         return self.main.dtype
+
+
+class Fusion(NamedTuple):
+    """A prologue or an epilogue. The kernel's own value comes before the `operands`.
+
+    A prologue has one result, which is never stored.
+    """
+
+    op: Pointwise
+    operands: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
+
+
+class FusedConv(NamedTuple):
+    """epilogue(conv(prologue(x), weight)), where the padding stays zero.
+
+    The weight is dense and channels-last. The results' size says how much padding comes after x.
+    A kernel takes the addresses of x, the weight, the prologue's operands, the epilogue's, its
+    results, and the moments.
+    """
+
+    x: TensorSpec
+    weight: TensorSpec
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    prologue: Fusion | None
+    epilogue: Fusion
+    # With 1 it also sums the first result over each image, and with 2 its square too. These moments
+    # are float64, of the shape (powers, images, parts, channels), and yet to be summed over parts.
+    powers: int = 0
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return self.epilogue.results[0].shape
 
 
 class Axis(NamedTuple):

@@ -1,6 +1,7 @@
 """What shapes and strides say about memory layout."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -8,9 +9,31 @@ from torch import Tensor
 from fusedconv.graph.values import TensorSpec, Value
 
 
-def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, int, int, int]:
-    _, c, h, w = shape
-    return (h * w * c, 1, w * c, c) if channels_last else (c * h * w, h * w, w, 1)
+def pitched_strides(shape: Sequence[int], pitch: int) -> tuple[int, ...]:
+    """Channels-last, with `pitch` elements from one pixel to the next."""
+    strides = [pitch]
+    for size in shape[:1:-1]:
+        strides.append(strides[-1] * size)
+    return strides.pop(), 1, *reversed(strides)
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    if len(shape) == 4:  # Single operations ask on every call.
+        _, c, h, w = shape
+        return (h * w * c, 1, w * c, c) if channels_last else (c * h * w, h * w, w, 1)
+    if channels_last:
+        return pitched_strides(shape, shape[1])
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@functools.lru_cache(4096)
+def pitch_of(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """That of a channels-last tensor, or of some channels of one. None for any other."""
+    if len(shape) < 2:
+        return None
+    pitch = next((strides[d] for d in (*range(len(shape) - 1, 1, -1), 0) if shape[d] > 1), shape[1])
+    fits = pitch >= shape[1] and same_order(shape, strides, pitched_strides(shape, pitch))
+    return pitch if fits else None
 
 
 def same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[int]) -> bool:

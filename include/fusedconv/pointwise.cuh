@@ -27,18 +27,6 @@ struct Tensor {
   static constexpr Access kAccess = How;
 };
 
-template <class... Tensors>
-struct List {
-  static constexpr int kCount = sizeof...(Tensors);
-
-  // Calls visit(Tensor{}, its position).
-  template <class Visit>
-  static __device__ __forceinline__ void for_each(Visit&& visit) {
-    int position = 0;
-    (visit(Tensors{}, position++), ...);
-  }
-};
-
 // Dimensions go from the innermost outwards.
 template <int Rank, int Operands, int Results, int Numbers>
 struct Params {

@@ -28,6 +28,18 @@ struct Conditional<false, Then, Else> {
 template <bool Condition, class Then, class Else>
 using conditional_t = typename Conditional<Condition, Then, Else>::Type;
 
+template <class... Types>
+struct List {
+  static constexpr int kCount = sizeof...(Types);
+
+  // Calls visit(Type{}, its position).
+  template <class Visit>
+  static __device__ __forceinline__ void for_each(Visit&& visit) {
+    [[maybe_unused]] int position = 0;
+    (visit(Types{}, position++), ...);
+  }
+};
+
 struct Half {
   uint16_t bits;
 

@@ -8,7 +8,9 @@ TORCH = "torch"  # PyTorch's convolution, then the epilogue kernel.
 APART = "apart"  # Neighbouring layers, each in its own best way.
 # Our kernels in include/fusedconv/hopper.
 OWN = WIDE, CLUSTER, HALO, STEM = "wide", "cluster", "halo", "stem"
-KINDS = (FUSED, SPLIT, TORCH, APART, *OWN)
+# Those that take any prologue and epilogue.
+COMPOSED = GENERAL, PATCH, DEPTHWISE, IMAGE = "general", "patch", "depthwise", "image"
+KINDS = (FUSED, SPLIT, TORCH, APART, *OWN, *COMPOSED)
 
 # The neighbours that a convolution's kernel can take in, as bits.
 SHORTCUT, FOLLOWER, POOL = 1, 2, 4

@@ -77,6 +77,13 @@ def joined(first: str, value: Any, others: Any) -> Any:
     )
 
 
+def extended(fixed: Any, **others: Any) -> Any:
+    """For a template whose last fields have any types: those follow the field `fixed`."""
+    fields = {"fixed": fixed, **others}
+    kinds: Any = [(name, type(value)) for name, value in fields.items()]
+    return _struct_of(*kinds)(*fields.values())
+
+
 class TensorMap(Struct):
     """A `TensorMapRecipe` of csrc/launch.h, which becomes the map at the launch."""
 

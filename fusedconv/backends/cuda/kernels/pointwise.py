@@ -72,7 +72,7 @@ def _access(dims: list[Dimension], operand: int, lanes: int, is_aligned: bool) -
 def _listed(tensors: Sequence[tuple[torch.dtype, str]]) -> str:
     space = "fusedconv::pointwise::"
     each = (instance(f"{space}Tensor", dtype, f"{space}Access::{how}") for dtype, how in tensors)
-    return instance(f"{space}List", *each)
+    return instance("fusedconv::List", *each)
 
 
 @functools.lru_cache(1024)

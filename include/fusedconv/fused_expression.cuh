@@ -1,0 +1,165 @@
+// An expression of the emitter as another kernel's prologue or epilogue, in fp32.
+//
+// Its first operand is the kernel's own value. The other operands and the results are channels-last
+// tensors, whose pixels may lie a pitch apart. A thread works on eight channels of one pixel at a
+// time. Loading is apart from evaluating, so that a kernel can load early.
+#pragma once
+
+#include "fusedconv/formulas.cuh"
+#include "fusedconv/vector.cuh"
+
+namespace fusedconv::fused {
+
+constexpr int kLanes = 8;
+using Values = Pack<float, kLanes>;
+
+// What a tensor has one value for. The last two have one for each channel too.
+enum class Per { kTensor, kChannel, kImage, kPixel };
+
+// The channels and the pitch of a whole one are multiples of eight. Others move lane by lane.
+template <class T, Per Extent, bool IsWhole>
+struct Operand {
+  using Type = T;
+  static constexpr Per kExtent = Extent;
+  static constexpr bool kIsWhole = IsWhole;
+};
+
+struct Place {
+  int image, pixel;  // Pixels are counted through the whole batch.
+};
+
+// Eight channels from `first` on, of which at least one lies before `end`.
+struct Channels {
+  int first, end;
+};
+
+template <class Function, class Operands, class Results, int Numbers>
+struct Expression {
+  static constexpr int kOperands = Operands::kCount ? Operands::kCount : 1;
+  static constexpr int kResults = Results::kCount ? Results::kCount : 1;
+
+  const void* operands[kOperands];
+  void* results[kResults];
+  int operand_pitches[kOperands], result_pitches[kResults];
+  float numbers[Numbers];
+
+  // Operands as they lie in memory. The compiler drops the words that nothing fills.
+  struct Loaded {
+    uint32_t words[kOperands][kLanes];
+  };
+
+  // The operands that are the same for all pixels.
+  __device__ __forceinline__ Loaded load_constants(Channels channels) const {
+    return load<false>({}, channels);
+  }
+
+  // The others.
+  __device__ __forceinline__ Loaded load_at(Place place, Channels channels) const {
+    return load<true>(place, channels);
+  }
+
+  __device__ __forceinline__ void evaluate(const Values& own, const Loaded& constants,
+                                           const Loaded& others, Values (&out)[kResults]) const {
+    Values in[kOperands];
+    Operands::for_each([&](auto operand, int k) {
+      using T = typename decltype(operand)::Type;
+      Pack<T, kLanes> pack;
+      memcpy(&pack, (operand.kExtent > Per::kChannel ? others : constants).words[k], sizeof(pack));
+      in[k] = convert<float>(pack);
+    });
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      float x[1 + kOperands] = {own[i]}, y[kResults];
+#pragma unroll
+      for (int k = 0; k < Operands::kCount; ++k) x[1 + k] = in[k][i];
+      Function::apply(x, numbers, y);
+#pragma unroll
+      for (int k = 0; k < kResults; ++k) out[k][i] = y[k];
+    }
+  }
+
+  // As a prologue, which has one result and stores none.
+  __device__ __forceinline__ Values transform(const Values& own, const Loaded& constants,
+                                              const Loaded& others) const {
+    Values out[kResults];
+    evaluate(own, constants, others, out);
+    return out[0];
+  }
+
+  // As an epilogue. Returns the first result as it was stored.
+  __device__ __forceinline__ Values finish(const Values& own, const Loaded& constants,
+                                           const Loaded& others, Place place,
+                                           Channels channels) const {
+    Values out[kResults];
+    evaluate(own, constants, others, out);
+    Results::for_each([&](auto result, int k) {
+      using T = typename decltype(result)::Type;
+      T* to = static_cast<T*>(results[k]) + int64_t{place.pixel} * result_pitches[k];
+      const auto rounded = convert<T>(out[k]);
+      if constexpr (result.kIsWhole) {
+        store_pack(to + channels.first, rounded);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) {
+          if (channels.first + i < channels.end) to[channels.first + i] = rounded[i];
+        }
+      }
+      out[k] = convert<float>(rounded);
+    });
+    return out[0];
+  }
+
+  __device__ __forceinline__ Values finish(const Values& own, Place place,
+                                           Channels channels) const {
+    return finish(own, load_constants(channels), load_at(place, channels), place, channels);
+  }
+
+ private:
+  template <bool Varying>
+  __device__ __forceinline__ Loaded load(Place place, Channels channels) const {
+    Loaded loaded;
+    Operands::for_each([&](auto operand, int k) {
+      using T = typename decltype(operand)::Type;
+      constexpr Per kExtent = operand.kExtent;
+      if constexpr ((kExtent > Per::kChannel) == Varying) {
+        const int row = kExtent == Per::kPixel ? place.pixel : place.image;
+        const T* from = static_cast<const T*>(operands[k]) + int64_t{row} * operand_pitches[k];
+        Pack<T, kLanes> pack;
+        if constexpr (operand.kIsWhole) {
+          pack = load_pack<kLanes>(from + channels.first);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kLanes; ++i)
+            pack[i] = from[kExtent == Per::kTensor ? 0 : min(channels.first + i, channels.end - 1)];
+        }
+        memcpy(loaded.words[k], &pack, sizeof(pack));
+      }
+    });
+    return loaded;
+  }
+};
+
+// In place of a prologue.
+struct Nothing {
+  int unused;
+};
+
+// A matrix product leaves each of four neighbouring lanes two of every eight columns. Given its
+// pairs of four such groups, lane i gets all of group i. The whole warp must call this.
+__device__ __forceinline__ Values gather_columns(Values pairs) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool is_upper = threadIdx.x & bit;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & 2 * bit) continue;
+      float &lower = pairs[i], &upper = pairs[i + 2 * bit];
+      const float got = __shfl_xor_sync(~0u, is_upper ? lower : upper, bit);
+      lower = is_upper ? got : lower;
+      upper = is_upper ? upper : got;
+    }
+  }
+  return pairs;
+}
+
+}  // namespace fusedconv::fused
