@@ -36,6 +36,21 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu_like(request):
+    """The `gpu` that runs our kernels, and the `device` for their tensors."""
+    from fusedconv.backends.cuda.jit.launch import gpu_of
+    from tests.emulator import GpuLike, emulating
+
+    if request.param == "cuda":
+        yield GpuLike(gpu_of(torch.cuda.current_device()), "cuda")
+        return
+    if torch.version.cuda is None:
+        pytest.skip("this PyTorch has no NVRTC")
+    with emulating() as emulation:
+        yield emulation
+
+
 @pytest.fixture(autouse=True)
 def known_settings():
     """Seeds each test, and turns TF32 off so that float32 can be held to its own precision."""

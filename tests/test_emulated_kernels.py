@@ -1,0 +1,388 @@
+"""Each family of kernels on the emulator, against float64, and the faults that it must catch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedconv.activations import parse_activation
+from fusedconv.backends.cuda import nodes
+from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
+from fusedconv.backends.cuda.jit.compiler import Variant
+from fusedconv.backends.cuda.jit.launch import Launch, Launcher, gpu_of
+from fusedconv.backends.cuda.jit.structs import Pointer, Struct, TensorMap, pointer
+from fusedconv.backends.cuda.kernels import elementwise, images, resample, weights
+from fusedconv.backends.cuda.kernels.folder import NativeFolder
+from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
+from fusedconv.backends.folder import FoldJob
+from fusedconv.graph import ops
+from fusedconv.graph.expression import FORMULAS, OPERAND, Builder, Symbol
+from fusedconv.graph.values import describe
+from fusedconv.ops.upfirdn2d_checks import check_upfirdn2d
+from tests import oracle, test_batch_norm, test_pointwise
+from tests.emulator import EmulationError, emulating
+from tests.helpers import (
+    BFLOAT,
+    DOUBLE,
+    FLOAT,
+    HALF,
+    NCHW,
+    NHWC,
+    assert_close,
+    misaligned,
+    noise,
+    poisoned_outputs,
+    run_node,
+)
+from tests.test_hopper import problem_of, spoil
+
+pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
+
+
+@pytest.fixture(params=["forward", "reverse"])
+def emulation(request, monkeypatch):
+    """Nodes run on our kernels too, with no way back to plain PyTorch."""
+    monkeypatch.setattr(
+        nodes, "kernel_for", lambda node, tune: nodes._BUILDERS[type(node.op)](node, node.op, tune)
+    )
+    with emulating(reverse=request.param == "reverse") as emulation, poisoned_outputs():
+        yield emulation
+    assert emulation.launched
+
+
+@pytest.mark.parametrize("dtype", [HALF, FLOAT, DOUBLE])
+def test_each_formula(emulation, dtype):
+    precision = torch.promote_types(dtype, FLOAT)
+    for name in sorted(FORMULAS.keys() - test_pointwise.ROUNDINGS):
+        expression, count = test_pointwise.expression_of(name)
+        operands = test_pointwise.grid(count, dtype=dtype)
+        op = ops.Pointwise(expression, test_pointwise.NUMBERS, precision)
+        (y,) = run_node(op, operands, operands[:1])
+        test_pointwise.assert_same_as_pytorch(name, y, operands, dtype)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, DOUBLE])
+def test_the_long_way_to_a_large_numbers_sine(emulation, dtype):
+    """It takes a table, local memory and carries, and in float64 a function that is called."""
+    builder, x = Builder(), noise(70, dtype=dtype, scale=1e15)
+    op = ops.Pointwise(builder.expression(builder("sin", Symbol(OPERAND, 0))), (), dtype)
+    assert_close(run_node(op, [x], [x])[0], x.double().sin())
+
+
+def test_strided_and_broadcast_operands(emulation):
+    builder, (a, b, c) = Builder(), (Symbol(OPERAND, i) for i in range(3))
+    op = ops.Pointwise(builder.expression(builder("where", a, b, c)), (), FLOAT)
+    x, row = noise(3, 5, 7, 18, dtype=BFLOAT)[..., ::2], noise(5, 1, 9, dtype=BFLOAT)
+    mask = misaligned(noise(3, 5, 7, 9) > 0)
+    assert torch.equal(run_node(op, [mask, x, row], [x.contiguous()])[0], x.where(mask, row))
+
+
+@pytest.mark.parametrize(
+    "capability, dtype, layout, act",
+    [
+        ((9, 0), HALF, NHWC, "relu"),
+        ((7, 5), BFLOAT, NCHW, "leaky_relu"),
+        ((8, 6), FLOAT, NCHW, "swish"),
+        ((12, 0), DOUBLE, NHWC, "gelu"),
+    ],
+)
+def test_the_epilogue_and_the_activations_gradient(emulation, capability, dtype, layout, act):
+    x, dy = noise(4, 24, 9, 7, dtype=dtype, layout=layout).chunk(2)
+    bias, activation = noise(24, dtype=dtype), parse_activation(act, None, 1.5, None)
+    leaves = [t.to(DOUBLE, copy=True).requires_grad_() for t in (x, bias)]
+    expected = oracle.bias_act(*leaves, act=act, gain=1.5)
+    y, dx, is_smooth = torch.empty_like(x), torch.empty_like(x), activation.kind.smooth
+    slopes = torch.empty(ops.slopes_size(x.numel(), dtype, activation), dtype=torch.uint8)
+    with emulating(capability, emulation.reverse) as other:
+        elementwise.epilogue(x, y, activation, 1, bias, slopes=None if is_smooth else slopes)
+        saved = (x, bias) if is_smooth else (slopes, None)
+        db = elementwise.activation_grad(dy, dx, *saved, activation, 1, True)
+    emulation.launched += other.launched
+    gradients = torch.autograd.grad(expected, leaves, dy.double())
+    for ours, right in zip((y, dx, db), (expected, *gradients), strict=True):
+        assert_close(ours, right, dtype)
+
+
+@pytest.mark.parametrize(
+    "shape, layout, dtype",
+    [((4, 16, 14, 14), NHWC, BFLOAT), ((3, 5, 47, 51), NCHW, FLOAT), ((2, 37, 3, 5), NHWC, HALF)],
+)
+def test_a_live_norm(emulation, shape, layout, dtype):
+    test_batch_norm.test_values_gradients_and_running_statistics(
+        "cpu", shape, layout, dtype, "relu"
+    )
+
+
+@pytest.mark.parametrize("dtype", [HALF, FLOAT])
+def test_max_pool_and_its_gradient(emulation, dtype):
+    x = noise(2, 16, 9, 12, dtype=dtype, layout=NHWC)
+    expected = F.max_pool2d(leaf := x.double().requires_grad_(), 3, 2, 1)
+    dy = torch.randn_like(expected, dtype=dtype)
+    taps = torch.empty_like(dy, dtype=torch.uint8)
+    assert torch.equal(images.max_pool(x, ops.STEM_POOL, taps=taps), expected)
+    dx = images.max_pool_grad(dy, taps, torch.empty_like(x), ops.STEM_POOL)
+    assert_close(dx, *torch.autograd.grad(expected, leaf, dy.double()))
+
+
+def test_padding_to_four_channels(emulation):
+    x = noise(2, 3, 9, 11)
+    assert torch.equal(images.pad_channels(x, HALF), F.pad(x, (0, 0, 0, 0, 0, 1)).half())
+
+
+def test_weights_are_copied_and_folded(emulation, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    weight, (gamma, variance) = noise(37, 10, 3, 3), noise(2, 37).abs()
+    operands, fold = [weight, None, gamma, variance, None], ops.Fold((0.25,))
+    scale = (gamma.double() / (variance.double() + 0.25).sqrt()).view(-1, 1, 1, 1)
+    folded = torch.empty_like(weight, dtype=HALF, memory_format=NHWC)
+    assert_close(run_node(ops.Folds((fold,)), operands, [folded])[0], weight * scale)
+    assert torch.equal(weights.mirrored(weight, HALF), weight.transpose(0, 1).flip(2, 3).half())
+
+    folder = NativeFolder([FoldJob(fold, operands, folded)], [weight.view(-1), gamma, variance])
+    for force in (True, False):
+        weight.neg_()
+        folder.update(force)
+        assert_close(folded, weight * scale)
+
+
+@pytest.mark.parametrize(
+    "kind, dtype, shape, layout, taps, up, down",
+    [
+        ("streaming", HALF, (2, 2, 40, 70), NCHW, (4, 4), 1, 1),
+        ("streaming", BFLOAT, (1, 3, 20, 37), NHWC, (4, 4), 2, 1),
+        ("streaming", FLOAT, (1, 8, 30, 26), NHWC, (12,), 1, 2),
+        ("tiled", DOUBLE, (1, 8, 11, 13), NHWC, (5, 5), 3, 2),
+        ("tiled", HALF, (2, 2, 21, 19), NCHW, (7,), 3, 1),
+        ("general", BFLOAT, (1, 8, 6, 7), NHWC, (200, 200), 1, 40),
+    ],
+)
+def test_upfirdn2d(emulation, kind, dtype, shape, layout, taps, up, down):
+    x, padding = noise(*shape, dtype=dtype, layout=layout), taps[0] // 2
+    f = noise(*taps, dtype=torch.promote_types(dtype, FLOAT))
+    expected = oracle.upfirdn2d(x, f, up, down, padding, gain=2)
+    y = torch.empty_like(expected, dtype=dtype, memory_format=layout)
+    resampling = check_upfirdn2d(x, f, up, down, padding, False, 2, cache=False)
+    launch = resample.launch_for(describe(x), f.dim() == 1, resampling, True)
+    assert launch.variant.header == f"upfirdn2d_{kind}.cuh"
+    Launcher(emulation.gpu, [launch]).launch(elementwise.addresses(x, y, f))
+    assert_close(y, expected)
+
+
+def layer(c, k, r, size, dtype, n=2):
+    x = noise(n, c, *size, dtype=dtype, layout=NHWC)
+    weight = noise(k, c, r, r, dtype=dtype, layout=NHWC, scale=(c * r * r) ** -0.5)
+    return x, weight, noise(k, dtype=dtype)
+
+
+def convolve(kind, tile, problem, *operands, joins=0, **neighbours):
+    runner = HopperRunner(
+        replace(problem, channels_last=True), Choice(kind, engine=tile, joins=joins), **neighbours
+    )
+    return runner(*operands)
+
+
+@pytest.mark.parametrize(
+    "kind, tile, dtype, c, r, size, stride, padding",
+    [
+        (WIDE, 64, HALF, 128, 1, (9, 11), 1, 0),
+        (WIDE, 128, BFLOAT, 64, 3, (17, 20), (2, 3), (0, 2)),
+        (WIDE, 256, HALF, 64, 3, (9, 11), 1, 1),
+        (CLUSTER, 1, BFLOAT, 64, 3, (5, 7), 1, 1),
+        (CLUSTER, 8, HALF, 576, 1, (9, 10), 2, 0),
+        (HALO, -1, HALF, 64, 3, (17, 33), 1, 1),
+        (HALO, -1, BFLOAT, 64, 3, (5, 4), 1, (0, 2)),
+    ],
+)
+def test_a_convolution_with_a_residual(emulation, kind, tile, dtype, c, r, size, stride, padding):
+    x, weight, bias = layer(c, 256, r, size, dtype)
+    residual = torch.randn_like(oracle.conv_bias_act(x, weight, bias, stride, padding), dtype=dtype)
+    problem = problem_of(spoil(x), weight, bias, residual, stride, padding)
+    y = convolve(kind, tile, problem, x, weight, bias, None, residual, None)
+    assert_close(y, oracle.conv_bias_act(x, weight, bias, stride, padding, residual=residual))
+
+
+def test_a_gated_convolution_that_stores_late(emulation):
+    x, weight, bias = layer(256, 128, 3, (15, 20), BFLOAT)
+    gate, problem = (
+        noise(2, 128, 15, 20, dtype=BFLOAT, layout=NHWC),
+        problem_of(x, weight, bias, None, 1, 1),
+    )
+    gated = replace(problem, mask=problem.result, mask_gates=True)
+    y = convolve(WIDE, 128, gated, x, weight, bias, None, None, gate)
+    assert "kLate" in emulation.launched[0].variant.kernel
+    assert_close(y, oracle.conv_bias_act(x, weight, bias, 1, 1, mask=gate > 0))
+
+
+def test_a_convolution_with_a_scale_and_a_mask(emulation):
+    x, weight, bias = layer(64, 128, 1, (15, 20), HALF)
+    scale, mask = bias.flip(0), noise(2, 128, 15, 20, layout=NHWC) > 0
+    problem = replace(problem_of(x, weight, bias), scale=describe(scale), mask=describe(mask))
+    y = convolve(WIDE, 128, problem, x, weight, bias, scale, None, mask)
+    assert_close(y, oracle.conv_bias_act(x, weight, bias, scale=scale, mask=mask))
+
+
+def test_a_convolution_that_sums_for_a_norm(emulation):
+    x, weight, _ = layer(64, 128, 1, (15, 21), BFLOAT)
+    problem = replace(problem_of(x, weight, act="linear"), feeds_norm=True)
+    y, moments = convolve(WIDE, 64, problem, x, weight, *[None] * 4)
+    assert_close(y, oracle.conv_bias_act(x, weight, act="linear"))
+    assert_close(moments.sum(1), torch.stack([y.double(), y.double() ** 2]).sum((1, 3, 4)), FLOAT)
+
+
+def test_a_convolution_joined_with_its_shortcut_and_the_next_layer(emulation):
+    x, weight, bias = layer(64, 256, 1, (9, 11), HALF)
+    other, other_weight, _ = layer(128, 256, 1, (17, 21), HALF)
+    _, next_weight, next_bias = layer(256, 64, 1, (1, 1), HALF)
+    skip = oracle.conv_bias_act(other, other_weight, None, 2, act="linear")
+    like = skip.to(HALF, memory_format=NHWC)
+    y, next_y = convolve(
+        *(WIDE, 128, problem_of(x, weight, bias, like), x, weight, bias, None, None, None),
+        *(other, other_weight, next_weight, next_bias),
+        shortcut=problem_of(other, other_weight, stride=2, act="linear"),
+        follower=problem_of(like, next_weight, next_bias),
+    )
+    assert_close(y, oracle.conv_bias_act(x, weight, bias, residual=skip))
+    assert_close(next_y, oracle.conv_bias_act(y, next_weight, next_bias))
+
+
+@pytest.mark.parametrize("dtype, joins", [(HALF, 0), (BFLOAT, POOL)])
+def test_the_stem(emulation, dtype, joins):
+    x, weight, bias = layer(3, 64, 7, (21, 130), dtype)
+    problem = problem_of(spoil(x), weight, bias, None, 2, 3)
+    y = convolve(STEM, -1, problem, x, weight, bias, None, None, None, joins=joins)
+    expected = oracle.conv_bias_act(x, weight, bias, 2, 3)
+    assert_close(y, F.max_pool2d(expected, 3, 2, 1) if joins else expected)
+
+
+class Tensors(Struct):
+    map: TensorMap
+    x: Pointer
+    y: Pointer
+
+
+SNIPPET = """
+using namespace hopper;
+struct Tensors { Tiles map; const uint32_t* x; uint32_t* y; };
+__global__ void snippet(const __grid_constant__ Tensors p) {
+  __shared__ __align__(1024) uint32_t shared[256];
+  const uint32_t base = __cvta_generic_to_shared(shared), t = threadIdx.x, *x = p.x;
+  uint32_t* y = p.y;
+  %s
+}
+"""
+
+
+def run_snippet(code, x, y, threads=32, tensor_map=None):
+    parameters = Tensors(tensor_map or TensorMap(), pointer(0), pointer(1))
+    launch = Launch(
+        Variant("hopper/copies.cuh", "snippet", SNIPPET % code), parameters, (1,), (threads,)
+    )
+    Launcher(gpu_of(x.get_device()), [launch]).launch(elementwise.addresses(x, y))
+    return y
+
+
+@pytest.mark.parametrize("dtype, name", [(HALF, "f16"), (BFLOAT, "bf16")])
+def test_a_warps_matrix_products(emulation, dtype, name):
+    """x has a 16 x 16 matrix and then a 16 x 8 one. The second product repeats half of the sum."""
+    code = """
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                   :: "r"(base + 16 * t), "l"(x + 4 * t));
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2; cp.async.wait_all;"
+                   :: "r"(base + 512 + 8 * t), "l"(x + 128 + 2 * t), "r"(t == 31 ? 2 : 8));
+      __syncwarp();
+      const Fragment a = load_fragment<false>(base + t % 16 * 32 + t / 16 * 16);
+      uint32_t b[2];
+      asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];"
+                   : "=r"(b[0]) : "r"(base + 512 + t * 16));
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                   : "=r"(b[1]) : "r"(shared[160 + t]));
+      float d[4] = {};
+      asm volatile(
+          "mma.sync.aligned.m16n8k16.row.col.f32.T.T.f32 "
+          "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+          "mma.sync.aligned.m16n8k8.row.col.f32.T.T.f32 "
+          "{%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : FC_LEFT, "r"(b[0]), "r"(b[1]));
+      for (int i = 0; i < 4; ++i) y[i / 2 * 64 + 2 * t + i % 2] = __float_as_uint(d[i]);
+    """.replace(".T.T", f".{name}.{name}")
+    x = noise(384, dtype=dtype)
+    a, b = x[:256].view(16, 16).double(), x[256:].view(16, 8).double()
+    b[-1, -3:] = 0
+    assert_close(run_snippet(code, x, torch.empty(16, 8)), a @ b + a[:, :8] @ b[:8])
+
+
+@pytest.mark.parametrize(
+    "code, message",
+    [
+        ("*(uint2*)(y + 2 * t) = *(const uint2*)(x + 1);", "misaligned access"),
+        ("y[t + 33] = 0;", "outside every tensor"),
+        ("y[t] = *(x + t - 1);", "outside every tensor"),
+        ("y[t] = *shared_pointer<volatile uint32_t>(base + 900 + 4 * t);", "outside shared memory"),
+        ('asm volatile("bar.sync 1, 64;");', "deadlock"),
+        (
+            "Barrier b{base}; if (t == 0) b.init(33); __syncwarp(); b.arrive(); b.wait(0);",
+            "deadlock",
+        ),
+        ("y[t] = __sad(x[t], t, 1);", "unknown instruction: sad.s32"),
+        ("y[t] = __float_as_uint(__fmaf_rn(1, 2, 3)); __trap();", "trap"),
+    ],
+)
+def test_a_fault_is_caught(code, message):
+    with emulating(), pytest.raises(EmulationError, match=message):
+        run_snippet(code, torch.zeros(64), torch.zeros(64))
+
+
+@pytest.mark.parametrize(
+    "barrier, source, reverse",
+    [
+        ("__syncthreads();", "t | 32", False),
+        ("__syncthreads();", "t % 32", True),
+        ("__syncwarp();", "t & 32", True),
+    ],
+)
+def test_a_missing_barrier_shows_in_one_of_the_orders(barrier, source, reverse):
+    x, code = noise(64), "shared[t] = x[t]; {} y[t] = shared[{}];"
+    with emulating(reverse=reverse):
+        right, wrong = (
+            run_snippet(code.format(each, source), x, torch.zeros(64), 64) for each in (barrier, "")
+        )
+    assert torch.isin(right, x).all()
+    assert wrong.isnan().any()
+
+
+COPY = """
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.commit_group;"
+               :: "r"(base + 4 * t), "l"(x + t) : "memory");
+"""
+TILE_LOAD = """
+  Barrier b{base + 1016};
+  if (t == 0) b.init(1), b.arrive_expecting(128), p.map.load(base, b, 0, 0);
+  __syncwarp();
+"""
+
+
+def row_map(offset=0, stride=128, rows=1):
+    return TensorMap(pointer(0, offset), (64, 1), (stride,), (64, rows), (1, 1), rank=2)
+
+
+@pytest.mark.parametrize(
+    "begin, wait",
+    [(COPY, 'asm volatile("cp.async.wait_group 0;" ::: "memory");'), (TILE_LOAD, "b.wait(0);")],
+    ids=["cp.async", "tile"],
+)
+def test_a_copy_lands_only_when_it_is_awaited(begin, wait):
+    code = f"shared[t] = 0; __syncwarp(); {begin} y[t] = shared[t]; {wait} y[32 + t] = shared[t];"
+    with emulating():
+        early, late = run_snippet(code, x := noise(32), torch.zeros(2, 32), tensor_map=row_map())
+    assert early.isnan().all()
+    assert torch.equal(late, x)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [({"offset": 8}, "address"), ({"stride": 136}, "strides"), ({"rows": 257}, "box")],
+)
+def test_a_tensor_map_that_the_driver_would_refuse(changes, message):
+    with emulating(), pytest.raises(EmulationError, match=message):
+        run_snippet("", torch.zeros(64), torch.zeros(64), tensor_map=row_map(**changes))
