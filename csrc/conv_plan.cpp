@@ -20,7 +20,7 @@ namespace {
 
 namespace fe = cudnn_frontend;
 using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
-using Shape = std::array<int64_t, 4>;
+using Shape = std::vector<int64_t>;
 
 // In the order of ConvPlan::Pointers.
 enum Uid : int64_t { kX = 1, kWeight, kScale, kResidual, kBias, kMask, kY };
@@ -138,18 +138,20 @@ class Graph : public fe::graph::Graph {
     set_io_data_type(to_cudnn(g.dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    Tensor y = convolve(g, input(kX, g.x, g.dtype), input(kWeight, g.weight, g.dtype));
+    Tensor y = convolve(g, input(kX, g.x, g.dtype, g.x_pitch), input(kWeight, g.weight, g.dtype));
     const auto combine = [&](fe::PointwiseMode_t mode, Uid uid, const Shape& shape, DType dtype) {
-      y = pointwise(with_shape(y, g.y), input(uid, shape, dtype), fusedconv::pointwise(mode));
+      const Tensor other = input(uid, shape, dtype, uid == kResidual ? g.residual_pitch : 0);
+      y = pointwise(with_shape(y, g.y), other, fusedconv::pointwise(mode));
     };
-    const Shape per_channel = {1, g.y[1], 1, 1};
+    Shape per_channel(g.y.size(), 1);
+    per_channel[1] = g.y[1];
     if (g.scale) combine(fe::PointwiseMode_t::MUL, kScale, per_channel, g.dtype);
     // The precompiled engines match only if the residual comes before the bias.
     if (g.residual) combine(fe::PointwiseMode_t::ADD, kResidual, g.y, g.dtype);
     if (g.bias) combine(fe::PointwiseMode_t::ADD, kBias, per_channel, g.dtype);
     if (g.mask) combine(fe::PointwiseMode_t::MUL, kMask, g.y, *g.mask);
     if (g.act != Act::kLinear) y = pointwise(with_shape(y, g.y), to_cudnn(g.act, g.alpha));
-    with_shape(y, g.y)->set_output(true).set_uid(kY);
+    with_shape(y, g.y, g.y_pitch)->set_output(true).set_uid(kY);
     uids_.push_back(kY);
     std::sort(uids_.begin(), uids_.end());
     require(validate());
@@ -223,9 +225,10 @@ class Graph : public fe::graph::Graph {
 
   Tensor convolve(const ConvGraph& g, const Tensor& first, const Tensor& second) {
     const auto window = [&](auto attributes) {
-      return attributes.set_stride({g.stride[0], g.stride[1]})
-          .set_padding({g.padding[0], g.padding[1]})
-          .set_dilation({g.dilation[0], g.dilation[1]});
+      return attributes.set_stride(g.stride)
+          .set_pre_padding(g.padding)
+          .set_post_padding(g.padding_after)
+          .set_dilation(g.dilation);
     };
     if (g.direction == Direction::kDataGrad)
       return conv_dgrad(first, second, window(fe::graph::Conv_dgrad_attributes()));
@@ -234,21 +237,22 @@ class Graph : public fe::graph::Graph {
     return conv_fprop(first, second, window(fe::graph::Conv_fprop_attributes()));
   }
 
-  Tensor with_shape(Tensor tensor, const Shape& shape) const {
-    const auto [n, c, h, w] = shape;
-    tensor->set_dim({n, c, h, w});
-    if (channels_last_) {
-      tensor->set_stride({h * w * c, 1, w * c, c});
-    } else {
-      tensor->set_stride({c * h * w, h * w, w, 1});
+  Tensor with_shape(Tensor tensor, const Shape& shape, int64_t pitch = 0) const {
+    Shape strides(shape.size(), 1);
+    int64_t extent = !channels_last_ ? 1 : pitch ? pitch : shape[1];
+    for (int dim = shape.size() - 1; dim >= 0; --dim) {
+      if (channels_last_ && dim == 1) continue;
+      strides[dim] = extent;
+      extent *= shape[dim];
     }
+    tensor->set_dim(shape).set_stride(strides);
     return tensor;
   }
 
-  Tensor input(Uid uid, const Shape& shape, DType dtype) {
+  Tensor input(Uid uid, const Shape& shape, DType dtype, int64_t pitch = 0) {
     uids_.push_back(uid);
-    return with_shape(
-        tensor(fe::graph::Tensor_attributes().set_uid(uid).set_data_type(to_cudnn(dtype))), shape);
+    const auto attributes = fe::graph::Tensor_attributes().set_uid(uid).set_data_type(to_cudnn(dtype));
+    return with_shape(tensor(attributes), shape, pitch);
   }
 
   bool channels_last_;

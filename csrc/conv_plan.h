@@ -3,7 +3,6 @@
 
 #include <cuda.h>
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -18,16 +17,17 @@ namespace fusedconv {
 // Numbered as in fusedconv/backends/problem.py.
 enum class Direction : int { kForward, kDataGrad, kWeightGrad };
 
-// act((conv(x, weight) * scale + residual + bias) * mask), on dense, 16-byte aligned tensors of
-// one layout. All but the mask have the type `dtype`. A gradient has no epilogue: its `y` is
-// the gradient, and the incoming one takes the place of the operand that `y` belongs to.
+// act((conv(x, weight) * scale + residual + bias) * mask), on 16-byte aligned tensors of one layout
+// with four or five dimensions. All but the mask have the type `dtype`. The `y` of a gradient is
+// that gradient, and the incoming one takes the place of the operand that `y` belongs to. A
+// transposed convolution is a data gradient with an epilogue.
 struct ConvGraph {
   int device;
   Direction direction;
   DType dtype;
   bool channels_last;
-  std::array<int64_t, 4> x, weight, y;
-  std::array<int64_t, 2> stride, padding, dilation;
+  std::vector<int64_t> x, weight, y, stride, padding, padding_after, dilation;
+  int64_t x_pitch, residual_pitch, y_pitch;  // From one pixel to the next. 0 if it is dense.
   bool scale, residual, bias;
   std::optional<DType> mask;
   Act act;

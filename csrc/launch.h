@@ -56,26 +56,33 @@ struct PointerRecipe {
   }
 };
 
-// What a tensor map holds until the launch: 16-bit elements, in swizzled rows of 128 bytes.
+// What a tensor map of 16-bit elements holds until the launch.
 struct TensorMapRecipe {
   PointerRecipe data;
-  cuuint64_t sizes[4], strides[3];  // Innermost first. Strides are bytes, and leave that one out.
-  cuuint32_t box[4], steps[4];
+  cuuint64_t strides[4];  // In bytes. All go from the innermost on, and these leave that one out.
+  cuuint32_t sizes[5], box[5], steps[5];
   int lower[2], upper[2];          // The corners of the windows' bounding box.
   cuuint32_t rank, window_pixels;  // The last is 0 for plain tiles, and else asks for im2col.
+  cuuint32_t swizzle;              // The bytes of a row in shared memory: 32, 64 or 128.
 
   void encode(CUtensorMap* map, void* address) const {
     constexpr auto kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
     constexpr auto kPlain = CU_TENSOR_MAP_INTERLEAVE_NONE;
-    constexpr auto kSwizzle = CU_TENSOR_MAP_SWIZZLE_128B;
-    constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     constexpr auto kZeros = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+    const auto mode = swizzle == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                      : swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                      : CU_TENSOR_MAP_SWIZZLE_32B;
+    // L2 must not fetch the channels beside a narrow slice.
+    const auto fetch = sizes[0] >= 64 || strides[0] == 2 * sizes[0]
+                           ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                           : CU_TENSOR_MAP_L2_PROMOTION_NONE;
+    const cuuint64_t wide[] = {sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
     check(window_pixels == 0
-              ? FC_DRIVER(cuTensorMapEncodeTiled)(map, kType, rank, address, sizes, strides, box,
-                                                  steps, kPlain, kSwizzle, kPromotion, kZeros)
-              : FC_DRIVER(cuTensorMapEncodeIm2col)(map, kType, rank, address, sizes, strides, lower,
+              ? FC_DRIVER(cuTensorMapEncodeTiled)(map, kType, rank, address, wide, strides, box,
+                                                  steps, kPlain, mode, fetch, kZeros)
+              : FC_DRIVER(cuTensorMapEncodeIm2col)(map, kType, rank, address, wide, strides, lower,
                                                    upper, box[0], window_pixels, steps, kPlain,
-                                                   kSwizzle, kPromotion, kZeros),
+                                                   mode, fetch, kZeros),
           "describing a tensor");
   }
 };

@@ -7,20 +7,22 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
-from fusedconv.graph.layout import dense_strides
-from fusedconv.graph.ops import Pair, Pointwise, Window
+from fusedconv.graph.layout import dense_strides, pitch_of, pitched_strides
+from fusedconv.graph.ops import Pointwise, Sides, Window
 from fusedconv.graph.values import TensorSpec
 
 FORWARD, DATA_GRAD, WEIGHT_GRAD = range(3)  # Numbered as in csrc/conv_plan.h.
+_ALIGNED_CHANNELS = 8
 
 
 @dataclass(eq=False, slots=True)
 class ConvProblem:
-    """activation((conv2d(x, weight) * scale + bias + residual) * mask), already checked.
+    """activation((conv(x, weight) * scale + bias + residual) * mask), already checked.
 
     The specs describe the tensors as the caller has them. A backend casts and copies as it needs.
     A gradient is such a problem too: the incoming gradient takes the place of the operand that is
-    differentiated for, and the result has that operand's shape.
+    differentiated for, and the result has that operand's shape. A transposed convolution is a data
+    gradient with any epilogue.
     """
 
     x: TensorSpec
@@ -29,19 +31,22 @@ class ConvProblem:
     scale: TensorSpec | None
     residual: TensorSpec | None
     mask: TensorSpec | None
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    stride: Sides
+    padding: Sides
+    dilation: Sides
     groups: int
     activation: Activation
     dtype: torch.dtype
-    out_shape: tuple[int, int, int, int]
+    out_shape: tuple[int, ...]
     channels_last: bool
     direction: int = FORWARD
     mask_gates: bool = False  # The mask is a ReLU's output, and its gradient is to be applied.
     feeds_norm: bool = False  # A live one. The runner may return the result's moments beside it.
     is_mirror: bool = False  # A forward convolution that computes a data gradient.
     is_placed: bool = False  # It will be told where to write, and PyTorch's convolution must copy.
+    is_transposed: bool = False
+    padding_after: Sides | None = None  # If it is not `padding`.
+    pitch: int = 0  # Of the result, if that is some channels of a wider tensor.
     # What runs it on CUDA under each of PyTorch's settings; plans are freed with the problem.
     runners: dict[Any, Any] = field(default_factory=dict, init=False)
     _derived: dict[Any, "ConvProblem"] = field(default_factory=dict, init=False)
@@ -52,8 +57,30 @@ class ConvProblem:
 
     @property
     def result(self) -> TensorSpec:
-        strides = dense_strides(self.out_shape, self.channels_last)
-        return TensorSpec(self.out_shape, strides, self.dtype, self.x.device)
+        shape, pitch = self.out_shape, self.pitch
+        strides = pitched_strides(shape, pitch) if pitch else dense_strides(shape, self.channels_last)
+        return TensorSpec(shape, strides, self.dtype, self.x.device)
+
+    def _pitch_to_read(self, spec: TensorSpec | None, shape: tuple[int, ...]) -> int:
+        """Its own if a kernel can read it in place, and else that of a dense copy."""
+        if spec and self.channels_last and (spec.shape, spec.dtype) == (shape, self.dtype):
+            pitch = pitch_of(shape, spec.strides)
+            if pitch and pitch % _ALIGNED_CHANNELS == shape[1] % _ALIGNED_CHANNELS == 0:
+                return pitch if spec.span < 2**31 else shape[1]
+        return shape[1]
+
+    @property
+    def x_pitch(self) -> int:
+        return self._pitch_to_read(self.x, self.x.shape)
+
+    @property
+    def residual_pitch(self) -> int:
+        return self._pitch_to_read(self.residual, self.out_shape)
+
+    @property
+    def has_slices(self) -> bool:
+        pitches = self.x_pitch, self.residual_pitch, self.pitch
+        return pitches != (self.x.shape[1], self.out_shape[1], 0)
 
     @property
     def filter_shape(self) -> tuple[int, ...]:

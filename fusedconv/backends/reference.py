@@ -15,6 +15,8 @@ from fusedconv.backends.problem import ConvProblem, Resampling
 from fusedconv.graph.layout import is_channels_last
 from fusedconv.graph.ops import Conv, Window
 
+_CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
+
 
 def along(values: Tensor, dim: int, rank: int) -> Tensor:
     """`values`, shaped to broadcast along `dim` of a tensor of this rank."""
@@ -52,9 +54,9 @@ def epilogue(
         return x
     z = x.to(sum_dtype(x.dtype))
     if scale is not None:
-        z = z * along(scale, 1, 4).to(z.dtype)
+        z = z * along(scale, 1, z.dim()).to(z.dtype)
     if bias is not None:
-        z = z + along(bias, 1, 4).to(z.dtype)
+        z = z + along(bias, 1, z.dim()).to(z.dtype)
     if residual is not None:
         z = z + residual.to(z.dtype)
     if mask is not None:
@@ -62,11 +64,21 @@ def epilogue(
     return activate(z, activation).to(x.dtype)
 
 
+def convolve(p: ConvProblem | Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    padding = p.padding
+    if p.padding_after is not None:
+        padding = tuple(map(min, p.padding, p.padding_after))
+        sides = list(zip(p.padding, p.padding_after, padding, strict=True))[::-1]
+        x = F.pad(x, [end - both for *ends, both in sides for end in ends])
+    function = _CONVOLUTIONS[len(padding)]
+    return function(x, weight, bias, p.stride, padding, p.dilation, p.groups)
+
+
 def bare_conv(problem: ConvProblem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     p = problem
     if x.dtype != p.dtype or weight.dtype != p.dtype:
         x, weight = x.to(p.dtype), weight.to(p.dtype)
-    return torch.conv2d(x, weight, bias, p.stride, p.padding, p.dilation, p.groups)
+    return convolve(p, x, weight, bias)
 
 
 def conv(
@@ -107,9 +119,9 @@ def conv_gradients(
     needs_x: bool,
     needs_weight: bool,
 ) -> tuple[Tensor, Tensor]:
-    p = problem
+    p, zeros = problem, (0,) * len(problem.stride)
     return torch.ops.aten.convolution_backward.default(
-        *(dy, x, weight, None, p.stride, p.padding, p.dilation, False, (0, 0), p.groups),
+        *(dy, x, weight, None, p.stride, p.padding, p.dilation, False, zeros, p.groups),
         (needs_x, needs_weight, False),
     )[:2]
 

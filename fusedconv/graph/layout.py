@@ -43,11 +43,11 @@ def same_order(shape: Sequence[int], strides: Sequence[int], others: Sequence[in
 
 
 def suggests_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """PyTorch's reading of 4-D strides, dense or not. Where they fit both layouts it says NCHW."""
+    """PyTorch's reading of strides, dense or not. Where they fit both layouts it says NCHW."""
     if strides[1] == 0:
         return False
     extent = strides[1]
-    for dim in (1, 3, 2, 0):
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
         if shape[dim] == 0 or strides[dim] < extent or (dim == 0 and extent == strides[1]):
             return False
         extent = strides[dim] * shape[dim]

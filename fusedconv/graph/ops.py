@@ -10,6 +10,7 @@ from fusedconv.graph.expression import Expression
 from fusedconv.graph.values import TensorSpec
 
 Pair = tuple[int, int]
+Sides = tuple[int, ...]  # A number for each dimension of an image or a volume.
 
 
 class Window(NamedTuple):
@@ -89,18 +90,21 @@ class Draw(NamedTuple):
 class Conv(NamedTuple):
     """(x, weight, bias, scale, residual, mask), as for `conv_bias_act`.
 
-    One that `feeds_norm` may have a second result: partial sums for that norm's statistics.
+    One that `feeds_norm` may have a second result: partial sums for that norm's statistics. The
+    weight's first dimension is always the result's channels, in a transposed one too.
     """
 
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    stride: Sides
+    padding: Sides
+    dilation: Sides
     groups: int
     layer: str | None  # The module that it came from.
     activation: Activation = IDENTITY
     absorbed: tuple[str, ...] = ()  # In words, such as "batch norm".
     channels_last: bool = False
     feeds_norm: bool = False
+    is_transposed: bool = False
+    padding_after: Sides | None = None  # If it is not `padding`.
 
     def __str__(self) -> str:
         return " + ".join(("conv", *self.absorbed))
@@ -153,7 +157,7 @@ class Epilogue(NamedTuple):
 
 
 class Pointwise(NamedTuple):
-    """Operands -> results of one dense shape and order, each element by the same expression.
+    """Operands -> results of one shape and order, each element by the same expression.
 
     Operands broadcast as in PyTorch, except those with one value `per_channel`.
     """
@@ -182,6 +186,56 @@ class MaxPool(NamedTuple):
 
     def __str__(self) -> str:
         return "max pool"
+
+
+class Concatenation(NamedTuple):
+    """The parts -> all their channels. Each was written in its place, so this does nothing."""
+
+    def __str__(self) -> str:
+        return "concatenation"
+
+
+class Moments(NamedTuple):
+    """(x,) -> for each image and channel, the sum of x and maybe of its square.
+
+    That is float64 of the shape (powers, images, parts, channels), yet to be summed over the parts.
+    """
+
+    def __str__(self) -> str:
+        return "moments"
+
+
+class NormFactors(NamedTuple):
+    """(moments, gamma, beta) -> each image's scale and shift for a group or instance norm."""
+
+    pixels: int
+    groups: int
+    eps: float
+
+    def __str__(self) -> str:
+        return "norm factors"
+
+
+class Part(NamedTuple):
+    """A node within a `Composite`, whose values are numbers."""
+
+    op: Any
+    inputs: tuple[int | None, ...]
+    results: tuple[int | None, ...]
+
+
+class Composite(NamedTuple):
+    """Nodes that run as one kernel. See `composite.py`.
+
+    The values are numbered: its inputs, its results, and then the `inner` ones.
+    """
+
+    parts: tuple[Part, ...]
+    inner: tuple[TensorSpec, ...]
+    choice: Any = None  # The backend's way to run it.
+
+    def __str__(self) -> str:
+        return " + ".join(getattr(part.op, "name", None) or str(part.op) for part in self.parts)
 
 
 class Fold(NamedTuple):
@@ -300,4 +354,5 @@ def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
 
 Forward = Call | Copy | Draw | Conv | Norm | LiveNorm | Epilogue | MaxPool | Fold | Folds | Joined
 Backward = DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad
-Op = Forward | Backward | Pointwise
+Inference = Concatenation | Moments | NormFactors | Composite
+Op = Forward | Backward | Inference | Pointwise

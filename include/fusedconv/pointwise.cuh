@@ -32,7 +32,7 @@ template <int Rank, int Operands, int Results, int Numbers>
 struct Params {
   const void* operands[Operands];
   void* results[Results];
-  int64_t count, strides[Operands][Rank];
+  int64_t count, strides[Operands + Results][Rank];
   Divisor sizes[Rank];
   Number numbers[Numbers];
 
@@ -99,13 +99,14 @@ __device__ __forceinline__ void evaluate(const P& p, Index first, L lanes) {
     }
     Results::for_each([&](auto tensor, int k) {
       using T = typename decltype(tensor)::Type;
-      store_pack(static_cast<T*>(p.results[k]) + first + u * kThreads * N, convert<T>(out[k]),
-                 lanes);
+      Index at = first + u * kThreads * N;
+      if constexpr (tensor.kAccess == Access::kRow) at = p.offset(Operands::kCount + k, at);
+      store_pack(static_cast<T*>(p.results[k]) + at, convert<T>(out[k]), lanes);
     });
   }
 }
 
-// F is the type of the arithmetic, and N the lanes of a pack. The results must be aligned.
+// F is the type of the arithmetic, and N the lanes of a pack. A result is kDense or kRow.
 template <class Function, class F, int N, class Index, class Operands, class Results, int Rank,
           int Numbers>
 __global__ void __launch_bounds__(kThreads) pointwise_kernel(

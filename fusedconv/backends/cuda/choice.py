@@ -13,7 +13,7 @@ COMPOSED = GENERAL, PATCH, DEPTHWISE, IMAGE = "general", "patch", "depthwise", "
 KINDS = (FUSED, SPLIT, TORCH, APART, *OWN, *COMPOSED)
 
 # The neighbours that a convolution's kernel can take in, as bits.
-SHORTCUT, FOLLOWER, POOL = 1, 2, 4
+SHORTCUT, FOLLOWER, POOL, PROLOGUE, EPILOGUE, MOMENTS = 1, 2, 4, 8, 16, 32
 _NEIGHBOURS = {SHORTCUT: "shortcut", FOLLOWER: "next 1x1", POOL: "max pool"}
 
 
@@ -27,18 +27,20 @@ class Choice(NamedTuple):
     compiled: bool = False  # At run time, which takes up to seconds for each size.
     mirrored: bool = False  # A data gradient as a forward convolution with the weight turned round.
     joins: int = 0
+    pitched: bool = False  # cuDNN reads and writes slices where they lie, and not dense copies.
 
     def __str__(self) -> str:
         if self.kind == TORCH:
             return "PyTorch convolution + epilogue kernel"
         if self.kind == APART:
             return "layer by layer"
-        if self.kind in OWN:
+        if self.kind in OWN + COMPOSED:
             name = f"{self.kind} kernel" + (f" {self.engine}" if self.engine > 0 else "")
             name = " + ".join([name, *(n for bit, n in _NEIGHBOURS.items() if self.joins & bit)])
         else:
             name = f"cuDNN engine {self.engine}" + (", compiled" if self.compiled else "")
             name = f"fused {name}" if self.kind == FUSED else f"{name} + epilogue kernel"
+            name += ", on slices" if self.pitched else ""
         name = f"pad to 4 channels + {name}" if self.padded else name
         return f"mirrored weight + {name}" if self.mirrored else name
 

@@ -8,7 +8,7 @@ import torch
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.problem import ConvProblem
-from fusedconv.graph.layout import dense_strides, same_order
+from fusedconv.graph.layout import dense_strides, pitched_strides, same_order
 from fusedconv.graph.values import TensorSpec
 
 Specs = Sequence[TensorSpec | None]
@@ -38,6 +38,15 @@ def dense_specs(p: ConvProblem) -> list[TensorSpec | None]:
     ]
 
 
+def pitched_specs(p: ConvProblem) -> list[TensorSpec | None]:
+    """The same, but x and the residual stay where they are if they are slices."""
+    specs = dense_specs(p)
+    for i, pitch in ((0, p.x_pitch), (4, p.residual_pitch)):
+        if (spec := specs[i]) and pitch != spec.shape[1]:
+            specs[i] = spec._replace(strides=pitched_strides(spec.shape, pitch))
+    return specs
+
+
 def _fits(given: TensorSpec, wanted: TensorSpec) -> bool:
     return (given.shape, given.dtype) == (wanted.shape, wanted.dtype) and same_order(
         wanted.shape, given.strides, wanted.strides
@@ -61,6 +70,9 @@ class Conformer:
         for i, wanted in enumerate(self._wanted):
             if wanted and (i in self._misfits or addresses[i] % _ALIGNMENT):
                 shape, strides, dtype, device = wanted
-                copies.append(empty(shape, strides, dtype, device.index).copy_(operands[i]))
+                if i in self._misfits:
+                    copies.append(empty(shape, strides, dtype, device.index).copy_(operands[i]))
+                else:  # Its elements may repeat.
+                    copies.append(operands[i].as_strided((wanted.span,), (1,)).clone())
                 addresses[i] = copies[-1].data_ptr()
         return addresses, copies

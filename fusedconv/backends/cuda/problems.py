@@ -3,9 +3,10 @@
 import functools
 from typing import Any
 
-from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem, JoinedProblem
+from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem, JoinedProblem
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
+from fusedconv.graph.layout import pitch_of
 from fusedconv.graph.values import TensorSpec
 
 # A problem remembers its runner, so equal layers and later plans share one.
@@ -18,12 +19,23 @@ def specs_of(node: Node) -> list[Any]:
 
 
 def forward_problem(op: ops.Conv, specs: Any, result: TensorSpec) -> ConvProblem:
-    geometry = op.stride, op.padding, op.dilation, op.groups
-    shape: Any = result.shape
-    described = result.dtype, shape, op.channels_last
+    x, weight, *epilogue = specs
+    shape, pitch = result.shape, pitch_of(*result[:2])
     return conv_problem(
-        *specs, *geometry, op.activation, *described, feeds_norm=op.feeds_norm, is_placed=True
+        *(x, _transposed(weight) if op.is_transposed else weight, *epilogue),
+        *(op.stride, op.padding, op.dilation, op.groups, op.activation),
+        *(result.dtype, shape, op.channels_last, DATA_GRAD if op.is_transposed else FORWARD),
+        feeds_norm=op.feeds_norm,
+        is_placed=True,
+        is_transposed=op.is_transposed,
+        padding_after=op.padding_after,
+        pitch=pitch if op.channels_last and pitch and pitch != shape[1] else 0,
     )
+
+
+def _transposed(weight: TensorSpec) -> TensorSpec:
+    shape, strides = ((b, a, *rest) for a, b, *rest in weight[:2])
+    return weight._replace(shape=shape, strides=strides)
 
 
 def problem_of(node: Any) -> ConvProblem:

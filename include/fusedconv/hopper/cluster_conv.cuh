@@ -23,7 +23,7 @@ constexpr int kSharedBytes = kBarriersAt + kStages * 8 + kSwizzleSpan;
 struct Params {
   ImplicitGemm gemms[2];
   Operands operands;
-  int pixels, filters;
+  int pixels, residual_pitch, y_pitch;
   bool relu;
 };
 
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(kWarpgroup)
   constexpr int kShare = kSide / Blocks, kRounds = kShare / 8;
   const int row = threadIdx.x / 16, column = threadIdx.x % 16 * 4;
   const int top = pixel + rank * kShare + row;
-  const auto offset = [&](int round) {
-    return int64_t{top + 8 * round} * p.filters + filter + column;
+  const auto offset = [&](int round, int pitch) {
+    return int64_t{top + 8 * round} * pitch + filter + column;
   };
   const auto fetch = [](const void* data, int64_t at, bool inside) {
     return data && inside ? load_pack<4>(static_cast<const T*>(data) + at) : Pack<T, 4>{};
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kWarpgroup)
   Pack<T, 4> residuals[kRounds];
 #pragma unroll
   for (int r = 0; r < kRounds; ++r)
-    residuals[r] = fetch(p.operands.residual, offset(r), top + 8 * r < p.pixels);
+    residuals[r] = fetch(p.operands.residual, offset(r, p.residual_pitch), top + 8 * r < p.pixels);
 
   float sums[kSide / 2] = {};
   pin(sums);
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kWarpgroup)
     const uint2 result{larger<T>(round_pair<T>(total[0], total[1]), floor),
                        larger<T>(round_pair<T>(total[2], total[3]), floor)};
     if (top + 8 * r < p.pixels)
-      *reinterpret_cast<uint2*>(static_cast<T*>(p.operands.y) + offset(r)) = result;
+      *reinterpret_cast<uint2*>(static_cast<T*>(p.operands.y) + offset(r, p.y_pitch)) = result;
   }
 }
 

@@ -1,7 +1,7 @@
-// What our tensor-core convolutions have in common. They are for compute capability 9.0 alone.
+// What the wide, cluster, halo and stem kernels have in common.
 //
-// They take fp16 or bf16 and sum in fp32. All tensors but the stem's input are dense, channels-last
-// and 16-byte aligned, and channel counts are multiples of 64. Python checks what each one needs.
+// They take fp16 or bf16 and sum in fp32. All tensors but the stem's input are channels-last and
+// 16-byte aligned, and channel counts are multiples of 64. Python checks what each one needs.
 #pragma once
 
 namespace fusedconv::hopper {

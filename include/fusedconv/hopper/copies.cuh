@@ -1,4 +1,4 @@
-// Tiles of 64 channels moved by the tensor memory accelerator, and the barriers that await them.
+// Tiles of channels moved by the tensor memory accelerator, and the barriers that await them.
 // Addresses in shared memory are 32-bit offsets.
 #pragma once
 
@@ -64,7 +64,7 @@ struct Barrier {
   }
 };
 
-// A dense tensor whose innermost dimension is its channels. Loads give zeros beyond its bounds, and
+// A tensor whose innermost dimension is its channels. Loads give zeros beyond its bounds, and
 // stores stop there.
 struct alignas(64) Tiles {
   uint64_t map[16];  // A tensor map, which the driver encodes.
@@ -81,6 +81,14 @@ struct alignas(64) Tiles {
   __device__ void load(uint32_t to, Barrier done, int channel, int row) const {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4}], [%2];"
                  :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(row) : "memory");
+  }
+  __device__ void load(uint32_t to, Barrier done, int channel, int row, int plane) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5}], [%2];"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(row), "r"(plane) : "memory");
+  }
+  __device__ void load(uint32_t to, Barrier done, int channel, int4 at) const {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6,%7}], [%2];"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w) : "memory");
   }
   __device__ void load(uint32_t to, Barrier done, int channel, int3 at) const {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5,%6}], [%2];"

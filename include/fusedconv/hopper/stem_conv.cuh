@@ -25,7 +25,7 @@ constexpr int kSharedBytes = kResultsAt + 4 * kResultBytes + kSwizzleSpan;
 struct Params {
   Source source;
   int x_strides[4];      // All of x lies within 2^31 elements.
-  int filters, size[2];  // Of the convolution's result, before any pooling.
+  int y_pitch, size[2];  // The size is of the convolution's result, before any pooling.
   bool relu;
   Operands operands;
   int steps, strip_steps;
@@ -101,7 +101,7 @@ __device__ __forceinline__ void write_row(const Params& p, uint32_t staged, int 
   const int height = (p.size[0] + Pooled) >> Pooled, width = (p.size[1] + Pooled) >> Pooled;
   const int piece = threadIdx.x % 8;
   T* y = static_cast<T*>(p.operands.y) + (blockIdx.y * kDepth + piece * 8) +
-         ((image * height + row) * width + left / kStride + threadIdx.x / 8) * p.filters;
+         ((image * height + row) * width + left / kStride + threadIdx.x / 8) * p.y_pitch;
   const auto read = [&](int pixel) {
     return *shared_pointer<uint4>(swizzled(staged, pixel, piece));
   };
@@ -117,7 +117,7 @@ __device__ __forceinline__ void write_row(const Params& p, uint32_t staged, int 
         v = {larger<T>(v.x, u.x), larger<T>(v.y, u.y), larger<T>(v.z, u.z), larger<T>(v.w, u.w)};
       }
     }
-    *reinterpret_cast<uint4*>(y + pixel * p.filters) = v;
+    *reinterpret_cast<uint4*>(y + pixel * p.y_pitch) = v;
   }
 }
 

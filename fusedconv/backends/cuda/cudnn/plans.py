@@ -9,7 +9,7 @@ from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import Choice
 from fusedconv.backends.cuda.kernels import images
 from fusedconv.backends.cuda.native import DTYPE_CODES, current_stream, empty
-from fusedconv.backends.cuda.operands import Conformer, dense_specs, mask_dtype
+from fusedconv.backends.cuda.operands import Conformer, dense_specs, mask_dtype, pitched_specs
 from fusedconv.backends.problem import FORWARD, ConvProblem
 from fusedconv.graph.layout import dense_strides
 
@@ -22,9 +22,10 @@ def _shapes(p: ConvProblem, padded: bool) -> list[tuple[int, ...]]:
     return shapes
 
 
-def describe_graph(problem: ConvProblem, padded: bool) -> Any:
-    p = problem
-    x, weight, y = _shapes(p, padded)
+def describe_graph(problem: ConvProblem, padded: bool, pitched: bool = False) -> Any:
+    """cuDNN takes a sequence as an image of one row."""
+    p, row = problem, (1,) * (len(problem.stride) == 1)
+    x, weight, y = (shape[:2] + row + shape[2:] for shape in _shapes(p, padded))
     return native.cudnn[p.x.device.index].ConvGraph(
         device=p.x.device.index,
         direction=p.direction,
@@ -33,9 +34,13 @@ def describe_graph(problem: ConvProblem, padded: bool) -> Any:
         x=x,
         weight=weight,
         y=y,
-        stride=p.stride,
-        padding=p.padding,
-        dilation=p.dilation,
+        stride=row + p.stride,
+        padding=(0,) * len(row) + p.padding,
+        padding_after=(0,) * len(row) + (p.padding_after or p.padding),
+        dilation=row + p.dilation,
+        x_pitch=p.x_pitch if pitched and not padded else 0,
+        residual_pitch=p.residual_pitch if pitched else 0,
+        y_pitch=p.pitch if pitched else 0,
         scale=p.scale is not None,
         residual=p.residual is not None,
         bias=p.bias is not None,
@@ -49,19 +54,29 @@ class CudnnRunner:
     def __init__(self, problem: ConvProblem, choice: Choice) -> None:
         p = problem
         self._device, self._dtype = p.x.device.index, p.dtype
-        graph = describe_graph(p, choice.padded)
+        graph = describe_graph(p, choice.padded, choice.pitched)
         plan = native.cudnn[self._device].ConvPlan(graph, choice.engine, choice.knobs)
         self._execute = plan.execute
         self.workspace_bytes: int = plan.workspace_bytes
         shape = _shapes(p, choice.padded)[2]
         self._result = shape, dense_strides(shape, p.channels_last), p.dtype, self._device
+        self._slice, self._writes_slice = p.result if p.pitch else None, choice.pitched
         self._workspace = (self.workspace_bytes,), (1,), torch.uint8, self._device
         # How many of the operands are padded, and how many channels of the result are real.
         self._padded = padded = 0 if not choice.padded else 2 if p.direction == FORWARD else 1
         self._kept = p.out_shape[1]
-        self._addresses = Conformer(p.specs, [None] * padded + dense_specs(p)[padded:]).addresses
+        wanted = pitched_specs(p) if choice.pitched else dense_specs(p)
+        self._addresses = Conformer(p.specs, [None] * padded + wanted[padded:]).addresses
 
     def __call__(self, *operands: Any, into: Tensor | None = None) -> Tensor:
+        if self._slice is None:
+            return self._run(operands, into)
+        into = self._slice.empty() if into is None else into
+        if self._writes_slice:
+            return self._run(operands, into)
+        return into.copy_(self._run(operands, None))
+
+    def _run(self, operands: Any, into: Tensor | None) -> Tensor:
         if padded := self._padded:
             wider = (images.pad_channels(t, self._dtype) for t in operands[:padded])
             operands = (*wider, *operands[padded:])

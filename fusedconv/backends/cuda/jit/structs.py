@@ -24,6 +24,7 @@ Double = Annotated[float, ctypes.c_double]
 Pointer = Annotated[int, PointerField]
 IntPair = Annotated[Sequence[int], ctypes.c_int32 * 2]
 FourInts = Annotated[Sequence[int], ctypes.c_int32 * 4]
+FiveInts = Annotated[Sequence[int], ctypes.c_int32 * 5]
 FourLongs = Annotated[Sequence[int], ctypes.c_int64 * 4]
 
 
@@ -89,14 +90,15 @@ class TensorMap(Struct):
 
     alignment = 64
     data: Pointer
-    sizes: FourLongs
-    strides: Annotated[Sequence[int], ctypes.c_int64 * 3]
-    box: FourInts
-    steps: FourInts
+    strides: FourLongs
+    sizes: FiveInts
+    box: FiveInts
+    steps: FiveInts
     lower: IntPair
     upper: IntPair
     rank: Int
     window_pixels: Int
+    swizzle: Int
 
 
 def leaves(kind: Any, path: str = "", start: int = 0) -> Iterator[tuple[str, int, Any]]:

@@ -25,7 +25,7 @@ from fusedconv.graph.values import TensorSpec
 
 _THREADS, _PACKS_PER_THREAD = 256, 2
 _MOST_ELEMENTS_FOR_INT = 2**31 - 2**13  # The last block's indices reach beyond the tensor.
-Dimension = tuple[int, tuple[int, ...]]  # Its size, and each operand's stride.
+Dimension = tuple[int, tuple[int, ...]]  # Its size, and the stride of each operand and result.
 
 
 @functools.cache
@@ -34,16 +34,20 @@ def _parameters(rank: int, operands: int, results: int, numbers: int) -> Any:
         "operands": PointerField * operands,
         "results": PointerField * results,
         "count": ctypes.c_int64,
-        "strides": ctypes.c_int64 * rank * operands,
+        "strides": ctypes.c_int64 * rank * (operands + results),
         "sizes": Divisor * rank,  # type: ignore[operator]
         "numbers": Number * numbers,  # type: ignore[operator]
     }
     return make_struct("Parameters", fields)
 
 
-def dimensions(op: Pointwise, operands: Sequence[TensorSpec], y: TensorSpec) -> list[Dimension]:
-    """Innermost first, and merged where every operand allows it."""
+def dimensions(
+    op: Pointwise, operands: Sequence[TensorSpec], results: Sequence[TensorSpec]
+) -> list[Dimension]:
+    """Innermost first, and merged where every tensor allows it."""
+    y = results[0]
     strides = [op.broadcast(i, spec, len(y.shape)) for i, spec in enumerate(operands)]
+    strides += [spec.strides for spec in results]
     merged: list[Dimension] = []
     for dim in sorted((d for d, n in enumerate(y.shape) if n > 1), key=y.strides.__getitem__):
         own = tuple(each[dim] for each in strides)
@@ -51,7 +55,7 @@ def dimensions(op: Pointwise, operands: Sequence[TensorSpec], y: TensorSpec) -> 
             merged[-1] = merged[-1][0] * y.shape[dim], merged[-1][1]
         else:
             merged.append((y.shape[dim], own))
-    return merged or [(1, (0,) * len(operands))]
+    return merged or [(1, (0,) * len(operands) + (1,) * len(results))]
 
 
 def _access(dims: list[Dimension], operand: int, lanes: int, is_aligned: bool) -> str:
@@ -84,16 +88,18 @@ def launcher_for(
     aligned: tuple[bool, ...],
 ) -> Launcher:
     """Takes the operands, of which those that are `aligned` are so to 16 bytes, and the results."""
-    dims, count = dimensions(op, operands, results[0]), results[0].count
+    dims, count = dimensions(op, operands, results), results[0].count
     whole = [spec for spec in (*operands, *results) if spec.count == count]
     lanes = 8 if all(spec.dtype.itemsize <= 2 for spec in whole) else 4
     is_small = max(spec.span for spec in (*operands, *results)) < _MOST_ELEMENTS_FOR_INT
     numbers = tuple(map(number, op.numbers or (0.0,)))
+    stores = [(y.dtype, _access(dims, i, lanes, True)) for i, y in enumerate(results, len(operands))]
+    assert all(how in ("kDense", "kRow") for _, how in stores), "a result is dense, or a slice"
     kernel = instance(
         "pointwise::pointwise_kernel",
         *("fusedconv::Function", op.precision, lanes, "int" if is_small else "long long"),
         _listed([(x.dtype, _access(dims, i, lanes, aligned[i])) for i, x in enumerate(operands)]),
-        _listed([(spec.dtype, "kDense") for spec in results]),
+        _listed(stores),
         *(len(dims), len(numbers)),
     )
     is_rough = op.precision == torch.float32 and all(y.dtype.itemsize == 2 for y in results)

@@ -17,13 +17,12 @@ def _checksum(key: str, verdict: Any) -> str:
 
 
 def _parse_choice(fields: Any) -> Choice:
-    kind, padded, engine, knobs, compiled, mirrored, joins = fields
+    kind, padded, engine, knobs, compiled, mirrored, joins, *pitched = fields  # Old ones lack it.
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}")
     knobs = tuple((int(knob), int(value)) for knob, value in knobs)
-    return Choice(
-        kind, bool(padded), int(engine), knobs, bool(compiled), bool(mirrored), int(joins)
-    )
+    others = bool(compiled), bool(mirrored), int(joins), any(pitched)
+    return Choice(kind, bool(padded), int(engine), knobs, *others)
 
 
 class DiskCache:

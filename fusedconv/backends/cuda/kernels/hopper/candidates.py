@@ -1,4 +1,4 @@
-"""Which of our tensor-core kernels can run a convolution."""
+"""Which of the wide, cluster, halo and stem kernels can run a convolution."""
 
 import math
 from collections.abc import Iterator
@@ -26,13 +26,15 @@ def _is_simple(p: ConvProblem) -> bool:
         p.direction == FORWARD
         and p.dtype in (torch.float16, torch.bfloat16)
         and p.channels_last
+        and len(p.out_shape) == 4
+        and p.padding_after is None
         and p.groups == 1
         and p.out_shape[1] % DEPTH == 0
         and p.activation in (IDENTITY, RELU)
         and (p.residual is None or p.residual.dtype == p.dtype)
         and max(p.stride) <= 8
         and max(*p.padding, *spans) < 128
-        and max(p.element_counts) < 2**31
+        and max(*p.element_counts, p.result.span) < 2**31
     )
 
 

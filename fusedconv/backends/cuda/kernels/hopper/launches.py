@@ -1,4 +1,4 @@
-"""Plans the launch of each tensor-core kernel. The sizes here follow include/fusedconv/hopper/."""
+"""Launches of the wide, cluster, halo and stem kernels. The sizes follow their headers."""
 
 import functools
 import math
@@ -23,6 +23,7 @@ from fusedconv.backends.cuda.jit.structs import (
     divisor,
     pointer,
 )
+from fusedconv.backends.cuda.kernels.hopper.tensor_maps import image, matrix, windows
 from fusedconv.backends.problem import ConvProblem
 
 DEPTH = 64  # Channels in a step of the sum, and the side of the cluster kernel's tile.
@@ -99,7 +100,8 @@ class _Cluster(Struct):
     gemms: _TwoGemms
     operands: _Operands
     pixels: Int
-    filters: Int
+    residual_pitch: Int
+    y_pitch: Int
     relu: Bool
 
 
@@ -121,7 +123,7 @@ class _Halo(Struct):
 class _Stem(Struct):
     source: _Source
     x_strides: FourInts
-    filters: Int
+    y_pitch: Int
     size: IntPair
     relu: Bool
     operands: _Operands
@@ -147,14 +149,8 @@ def is_scaled(p: ConvProblem) -> bool:
     return p.scale is not None or not (p.mask is None or p.mask_gates)
 
 
-def _tiles(data: int, sizes: Sequence[int], box: Sequence[int], **others: Any) -> TensorMap:
-    """Of a dense tensor, innermost dimension first."""
-    strides = tuple(2 * math.prod(sizes[:i]) for i in range(1, len(sizes)))
-    return TensorMap(data, sizes, strides, box, **{"steps": (1,) * 4, **others}, rank=len(sizes))
-
-
-def _matrix(data: int, rows: int, columns: int, tile_rows: int) -> TensorMap:
-    return TensorMap(data, (columns, rows), (2 * columns,), (DEPTH, tile_rows), (1, 1), rank=2)
+def _matrix(data: int, rows: int, columns: int, tile_rows: int, pitch: int = 0) -> TensorMap:
+    return matrix(data, rows, columns, pitch or columns, tile_rows, DEPTH)
 
 
 def _source(p: ConvProblem) -> _Source:
@@ -163,19 +159,11 @@ def _source(p: ConvProblem) -> _Source:
 
 def _gemm(p: ConvProblem, x: int, weight: int, pixels: int, filters: int) -> _ImplicitGemm:
     """For tiles of this many pixels and filters."""
-    (n, c, h, w), window, size = p.x.shape, p.weight.shape[2:], p.out_shape[2:]
+    (_, c, h, w), window, size = p.x.shape, p.weight.shape[2:], p.out_shape[2:]
     if is_pointwise := window == p.stride == (1, 1) and (h, w) == size:
-        inputs = _matrix(x, _pixels(p), c, pixels)
-    else:  # The pixels that consecutive outputs see at one tap of their windows.
-        inputs = _tiles(
-            x,
-            (c, w, h, n),
-            (DEPTH,),
-            steps=(1, p.stride[1], p.stride[0], 1),
-            lower=(-p.padding[1], -p.padding[0]),
-            upper=tuple(p.padding[i] - (window[i] - 1) * p.dilation[i] for i in (1, 0)),
-            window_pixels=pixels,
-        )
+        inputs = _matrix(x, _pixels(p), c, pixels, p.x_pitch)
+    else:
+        inputs = windows(x, p.x.shape, p.x_pitch, p.stride, p.padding, size, pixels, DEPTH)
     weights = _matrix(weight, p.out_shape[1], steps_of(p) * DEPTH, filters)
     divisors = map(divisor, (c // DEPTH, window[1], size[1], size[0]))
     return _ImplicitGemm(inputs, weights, _source(p), steps_of(p), is_pointwise, *divisors)
@@ -248,11 +236,11 @@ class Convolution(NamedTuple):
         has_bytes = bool(p.mask and not p.mask_gates and p.mask.dtype in (torch.bool, torch.int8))
         parameters = _Wide(
             self._gemms(_WIDE_PIXELS, min(self.choice.engine, _WIDE_SLOT_ROWS)),
-            _matrix(RESIDUAL, pixels, filters, _WIDE_PIXELS),
+            _matrix(RESIDUAL, pixels, filters, _WIDE_PIXELS, p.residual_pitch),
             _matrix(MASK, pixels, filters // 2 if has_bytes else filters, _WIDE_PIXELS),
-            _matrix(Y, pixels, filters, _WIDE_WARP_ROWS),
+            _matrix(Y, pixels, filters, _WIDE_WARP_ROWS, p.pitch),
             _matrix(NEXT_WEIGHT, following, filters, min(following, _WIDE_SLOT_ROWS)),
-            _matrix(NEXT_Y, pixels, following, _WIDE_WARP_ROWS),
+            _matrix(NEXT_Y, pixels, following, _WIDE_WARP_ROWS, follower.pitch if follower else 0),
             *(_OPERANDS, pixels, filters, items, divisor(columns)),
             relu=p.activation == RELU,
             next_relu=follower is not None and follower.activation == RELU,
@@ -265,7 +253,8 @@ class Convolution(NamedTuple):
     def _cluster(self) -> tuple[Any, tuple[int, ...]]:
         pixels, filters, relu = _pixels(self.p), self.p.out_shape[1], self.p.activation == RELU
         grid = ceil_div(pixels, DEPTH) * self.choice.engine, filters // DEPTH
-        return _Cluster(self._gemms(DEPTH, DEPTH), _OPERANDS, pixels, filters, relu), grid
+        pitches = self.p.residual_pitch, self.p.pitch or filters
+        return _Cluster(self._gemms(DEPTH, DEPTH), _OPERANDS, pixels, *pitches, relu), grid
 
     def _halo(self) -> tuple[Any, tuple[int, ...]]:
         p, (n, filters, h, w) = self.p, self.p.out_shape
@@ -275,10 +264,10 @@ class Convolution(NamedTuple):
 
         pitch = min(range(_HALO_WIDEST_PITCH, 2, -1), key=lambda p: math.prod(across_and_down(p)))
         height, (across, down) = _HALO_PIXELS // pitch, across_and_down(pitch)
-        x = _tiles(X, (DEPTH, p.x.shape[3], p.x.shape[2], n), (DEPTH, pitch, height + 2, 1))
+        x = image(X, p.x.shape, p.x_pitch, (DEPTH, pitch, height + 2, 1))
         y, other = (
-            _tiles(data, (filters, w, h, n), (DEPTH, pitch - 2, height, 1))
-            for data in (Y, RESIDUAL if p.residual else MASK)
+            image(data, p.out_shape, step or filters, (DEPTH, pitch - 2, height, 1))
+            for data, step in ((Y, p.pitch), (RESIDUAL if p.residual else MASK, p.residual_pitch))
         )
         tiles, groups = n * across * down, filters // DEPTH
         parameters = _Halo(
@@ -300,8 +289,8 @@ class Convolution(NamedTuple):
         length = min(range(1, min(steps, _STEM_LONGEST_STRIP) + 1), key=cost)
         strips = ceil_div(steps, length)
         parameters = _Stem(
-            *(_source(p), p.x.strides, filters, (h, w), p.activation == RELU, _OPERANDS),
-            *(steps, length, divisor(across), divisor(strips)),
+            *(_source(p), p.x.strides, p.pitch or filters, (h, w), p.activation == RELU),
+            *(_OPERANDS, steps, length, divisor(across), divisor(strips)),
         )
         return parameters, (strips * across * n, groups)
 

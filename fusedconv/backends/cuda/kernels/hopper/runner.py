@@ -10,9 +10,9 @@ from fusedconv.backends.cuda.jit.launch import Launcher, gpu_of
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
 from fusedconv.backends.cuda.native import current_stream, empty
-from fusedconv.backends.cuda.operands import Conformer, dense_specs
+from fusedconv.backends.cuda.operands import Conformer, pitched_specs
 from fusedconv.backends.problem import ConvProblem
-from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.layout import pitched_strides
 from fusedconv.graph.ops import STEM_POOL
 from fusedconv.graph.values import TensorSpec
 
@@ -39,7 +39,7 @@ class HopperRunner:
         convolution = Convolution(gpu_of(device), p, choice, shortcut, follower)
         self._launch = Launcher(convolution.gpu, [convolution.launch()]).load()
 
-        given, wanted = list(p.specs), dense_specs(p)
+        given, wanted = list(p.specs), pitched_specs(p)
         if choice.kind == STEM:
             wanted[0] = None
         if shortcut:
@@ -48,14 +48,15 @@ class HopperRunner:
         if shortcut or follower:
             for part, which in ((shortcut, slice(0, 2)), (follower, slice(1, 3))):
                 given += part.specs[which] if part else (None, None)
-                wanted += dense_specs(part)[which] if part else (None, None)
+                wanted += pitched_specs(part)[which] if part else (None, None)
         self._addresses = Conformer(given, wanted).addresses
 
-        def result(shape: tuple[int, ...]) -> tuple[Any, ...]:
-            return shape, dense_strides(shape, True), p.dtype, device
+        def result(shape: tuple[int, ...], pitch: int) -> tuple[Any, ...]:
+            return shape, pitched_strides(shape, pitch or shape[1]), p.dtype, device
 
-        self._y = result((n, filters, *(STEM_POOL.output_size(*size) if is_pooled else size)))
-        self._next_y = result(follower.out_shape) if follower else None
+        shape = n, filters, *(STEM_POOL.output_size(*size) if is_pooled else size)
+        self._y = result(shape, p.pitch)
+        self._next_y = result(follower.out_shape, follower.pitch) if follower else None
         self.moments: TensorSpec | None = None
         if rows := convolution.moment_rows:
             strides = rows * filters, filters, 1

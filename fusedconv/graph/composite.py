@@ -1,0 +1,54 @@
+"""Makes several nodes one `Composite` node, and takes that apart again."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fusedconv.graph.graph import Node
+from fusedconv.graph.ops import Composite, Moments, Part, Pointwise
+from fusedconv.graph.values import Value
+
+
+class Group(NamedTuple):
+    """A node with the neighbours that its kernel could take in, in their order."""
+
+    prologue: Node | None
+    core: Node
+    epilogue: Node | None
+    moments: Node | None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in self if node]
+
+
+def compose(nodes: Sequence[Node], results: Sequence[Value], choice: Any = None) -> Node:
+    """`results` are those that other nodes read."""
+    made = [value for node in nodes for value in node.results if value]
+    read = dict.fromkeys(value for node in nodes for value in node.inputs if value)
+    inputs = [value for value in read if value not in made]
+    inner = [value for value in made if value not in results]
+    numbers: dict[Any, int] = {value: i for i, value in enumerate((*inputs, *results, *inner))}
+    parts = tuple(
+        Part(node.op, *(tuple(map(numbers.get, values)) for values in (node.inputs, node.results)))
+        for node in nodes
+    )
+    layers = tuple(dict.fromkeys(layer for node in nodes for layer in node.layers))
+    op = Composite(parts, tuple(value.spec for value in inner), choice)
+    return Node(op, tuple(inputs), tuple(results), layers)
+
+
+def parts_of(node: Node) -> list[Node]:
+    """They read the node's own inputs, and make its own results."""
+    assert type(node.op) is Composite
+    values = {None: None, **dict(enumerate((*node.inputs, *node.results)))}
+    values |= {len(values) - 1 + i: Value(spec) for i, spec in enumerate(node.op.inner)}
+    return [
+        Node(op, tuple(map(values.get, inputs)), tuple(map(values.get, results)))
+        for op, inputs, results in node.op.parts
+    ]
+
+
+def group_of(nodes: Sequence[Node]) -> Group:
+    start = int(type(nodes[0].op) is Pointwise)
+    after = {type(node.op): node for node in nodes[start + 1 :]}
+    return Group(nodes[0] if start else None, nodes[start], *map(after.get, (Pointwise, Moments)))
