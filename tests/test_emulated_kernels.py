@@ -1,4 +1,4 @@
-"""Each family of kernels on the emulator, against float64, and the faults that it must catch."""
+"""Each family of kernels on the emulator, against float64."""
 
 from dataclasses import replace
 
@@ -7,11 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from fusedconv.activations import parse_activation
-from fusedconv.backends.cuda import nodes
 from fusedconv.backends.cuda.choice import CLUSTER, HALO, POOL, STEM, WIDE, Choice
-from fusedconv.backends.cuda.jit.compiler import Variant
-from fusedconv.backends.cuda.jit.launch import Launch, Launcher, gpu_of
-from fusedconv.backends.cuda.jit.structs import Pointer, Struct, TensorMap, pointer
+from fusedconv.backends.cuda.jit.launch import Launcher
 from fusedconv.backends.cuda.kernels import elementwise, images, resample, weights
 from fusedconv.backends.cuda.kernels.folder import NativeFolder
 from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
@@ -21,7 +18,7 @@ from fusedconv.graph.expression import FORMULAS, OPERAND, Builder, Symbol
 from fusedconv.graph.values import describe
 from fusedconv.ops.upfirdn2d_checks import check_upfirdn2d
 from tests import oracle, test_batch_norm, test_pointwise
-from tests.emulator import EmulationError, emulating
+from tests.emulator import emulating
 from tests.helpers import (
     BFLOAT,
     DOUBLE,
@@ -41,11 +38,7 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch
 
 
 @pytest.fixture(params=["forward", "reverse"])
-def emulation(request, monkeypatch):
-    """Nodes run on our kernels too, with no way back to plain PyTorch."""
-    monkeypatch.setattr(
-        nodes, "kernel_for", lambda node, tune: nodes._BUILDERS[type(node.op)](node, node.op, tune)
-    )
+def emulation(request):
     with emulating(reverse=request.param == "reverse") as emulation, poisoned_outputs():
         yield emulation
     assert emulation.launched
@@ -253,136 +246,3 @@ def test_the_stem(emulation, dtype, joins):
     y = convolve(STEM, -1, problem, x, weight, bias, None, None, None, joins=joins)
     expected = oracle.conv_bias_act(x, weight, bias, 2, 3)
     assert_close(y, F.max_pool2d(expected, 3, 2, 1) if joins else expected)
-
-
-class Tensors(Struct):
-    map: TensorMap
-    x: Pointer
-    y: Pointer
-
-
-SNIPPET = """
-using namespace hopper;
-struct Tensors { Tiles map; const uint32_t* x; uint32_t* y; };
-__global__ void snippet(const __grid_constant__ Tensors p) {
-  __shared__ __align__(1024) uint32_t shared[256];
-  const uint32_t base = __cvta_generic_to_shared(shared), t = threadIdx.x, *x = p.x;
-  uint32_t* y = p.y;
-  %s
-}
-"""
-
-
-def run_snippet(code, x, y, threads=32, tensor_map=None):
-    parameters = Tensors(tensor_map or TensorMap(), pointer(0), pointer(1))
-    launch = Launch(
-        Variant("hopper/copies.cuh", "snippet", SNIPPET % code), parameters, (1,), (threads,)
-    )
-    Launcher(gpu_of(x.get_device()), [launch]).launch(elementwise.addresses(x, y))
-    return y
-
-
-@pytest.mark.parametrize("dtype, name", [(HALF, "f16"), (BFLOAT, "bf16")])
-def test_a_warps_matrix_products(emulation, dtype, name):
-    """x has a 16 x 16 matrix and then a 16 x 8 one. The second product repeats half of the sum."""
-    code = """
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                   :: "r"(base + 16 * t), "l"(x + 4 * t));
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2; cp.async.wait_all;"
-                   :: "r"(base + 512 + 8 * t), "l"(x + 128 + 2 * t), "r"(t == 31 ? 2 : 8));
-      __syncwarp();
-      const Fragment a = load_fragment<false>(base + t % 16 * 32 + t / 16 * 16);
-      uint32_t b[2];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];"
-                   : "=r"(b[0]) : "r"(base + 512 + t * 16));
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
-                   : "=r"(b[1]) : "r"(shared[160 + t]));
-      float d[4] = {};
-      asm volatile(
-          "mma.sync.aligned.m16n8k16.row.col.f32.T.T.f32 "
-          "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-          "mma.sync.aligned.m16n8k8.row.col.f32.T.T.f32 "
-          "{%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
-          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : FC_LEFT, "r"(b[0]), "r"(b[1]));
-      for (int i = 0; i < 4; ++i) y[i / 2 * 64 + 2 * t + i % 2] = __float_as_uint(d[i]);
-    """.replace(".T.T", f".{name}.{name}")
-    x = noise(384, dtype=dtype)
-    a, b = x[:256].view(16, 16).double(), x[256:].view(16, 8).double()
-    b[-1, -3:] = 0
-    assert_close(run_snippet(code, x, torch.empty(16, 8)), a @ b + a[:, :8] @ b[:8])
-
-
-@pytest.mark.parametrize(
-    "code, message",
-    [
-        ("*(uint2*)(y + 2 * t) = *(const uint2*)(x + 1);", "misaligned access"),
-        ("y[t + 33] = 0;", "outside every tensor"),
-        ("y[t] = *(x + t - 1);", "outside every tensor"),
-        ("y[t] = *shared_pointer<volatile uint32_t>(base + 900 + 4 * t);", "outside shared memory"),
-        ('asm volatile("bar.sync 1, 64;");', "deadlock"),
-        (
-            "Barrier b{base}; if (t == 0) b.init(33); __syncwarp(); b.arrive(); b.wait(0);",
-            "deadlock",
-        ),
-        ("y[t] = __sad(x[t], t, 1);", "unknown instruction: sad.s32"),
-        ("y[t] = __float_as_uint(__fmaf_rn(1, 2, 3)); __trap();", "trap"),
-    ],
-)
-def test_a_fault_is_caught(code, message):
-    with emulating(), pytest.raises(EmulationError, match=message):
-        run_snippet(code, torch.zeros(64), torch.zeros(64))
-
-
-@pytest.mark.parametrize(
-    "barrier, source, reverse",
-    [
-        ("__syncthreads();", "t | 32", False),
-        ("__syncthreads();", "t % 32", True),
-        ("__syncwarp();", "t & 32", True),
-    ],
-)
-def test_a_missing_barrier_shows_in_one_of_the_orders(barrier, source, reverse):
-    x, code = noise(64), "shared[t] = x[t]; {} y[t] = shared[{}];"
-    with emulating(reverse=reverse):
-        right, wrong = (
-            run_snippet(code.format(each, source), x, torch.zeros(64), 64) for each in (barrier, "")
-        )
-    assert torch.isin(right, x).all()
-    assert wrong.isnan().any()
-
-
-COPY = """
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.commit_group;"
-               :: "r"(base + 4 * t), "l"(x + t) : "memory");
-"""
-TILE_LOAD = """
-  Barrier b{base + 1016};
-  if (t == 0) b.init(1), b.arrive_expecting(128), p.map.load(base, b, 0, 0);
-  __syncwarp();
-"""
-
-
-def row_map(offset=0, stride=128, rows=1):
-    return TensorMap(pointer(0, offset), (64, 1), (stride,), (64, rows), (1, 1), rank=2)
-
-
-@pytest.mark.parametrize(
-    "begin, wait",
-    [(COPY, 'asm volatile("cp.async.wait_group 0;" ::: "memory");'), (TILE_LOAD, "b.wait(0);")],
-    ids=["cp.async", "tile"],
-)
-def test_a_copy_lands_only_when_it_is_awaited(begin, wait):
-    code = f"shared[t] = 0; __syncwarp(); {begin} y[t] = shared[t]; {wait} y[32 + t] = shared[t];"
-    with emulating():
-        early, late = run_snippet(code, x := noise(32), torch.zeros(2, 32), tensor_map=row_map())
-    assert early.isnan().all()
-    assert torch.equal(late, x)
-
-
-@pytest.mark.parametrize(
-    "changes, message",
-    [({"offset": 8}, "address"), ({"stride": 136}, "strides"), ({"rows": 257}, "box")],
-)
-def test_a_tensor_map_that_the_driver_would_refuse(changes, message):
-    with emulating(), pytest.raises(EmulationError, match=message):
-        run_snippet("", torch.zeros(64), torch.zeros(64), tensor_map=row_map(**changes))

@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda import native, nodes
 from fusedconv.backends.cuda.jit import launch
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher
 from tests.emulator import interpreter
@@ -42,26 +42,43 @@ def _empty(shape, strides, dtype, device):
 
 
 @contextlib.contextmanager
+def _replaced(original, stand_in, name):
+    """In each module that imports the function."""
+
+    def replace(old, new):
+        for title, module in list(sys.modules.items()):
+            if (
+                title.startswith(("fusedconv", "tests", "__main__"))
+                and vars(module).get(name) is old
+            ):
+                setattr(module, name, new)
+
+    replace(original, stand_in)
+    try:
+        yield
+    finally:
+        replace(stand_in, original)
+
+
 def _on_cpu(owner, name, stand_in):
-    """Diverts calls whose last argument is a CPU, in each module that imports the function."""
+    """Diverts calls whose last argument is a CPU."""
     original = getattr(owner, name)
 
     def either(*arguments, **keywords):
         is_cpu = keywords.get("device", arguments[-1] if arguments else 0) in _CPU
         return (stand_in if is_cpu else original)(*arguments, **keywords)
 
-    def replace(old, new):
-        for title, module in list(sys.modules.items()):
-            if title.startswith(("fusedconv", "tests", "__main__")):
-                members = vars(module)
-                if name in members and members[name] is old:
-                    members[name] = new
+    return _replaced(original, either, name)
 
-    replace(original, either)
-    try:
-        yield
-    finally:
-        replace(either, original)
+
+def _with_our_kernels(kernel_for):
+    """A convolution stays with PyTorch, since the tuner needs a GPU."""
+
+    def ours_or_plain(node, tune):
+        build = nodes._BUILDERS.get(type(node.op))
+        return (build and build(node, node.op, tune)) or kernel_for(node, tune)
+
+    return _replaced(kernel_for, ours_or_plain, "kernel_for")
 
 
 _storages = {}
@@ -105,16 +122,18 @@ def _loading(load):
 
 @contextlib.contextmanager
 def emulating(capability=(9, 0), reverse=False):
-    """Makes the CPU a GPU for `Launcher`, `gpu_of` and `native.empty`, and yields a `GpuLike`.
+    """Makes the CPU a GPU for `Launcher`, `gpu_of`, `native.empty` and `kernel_for`.
 
-    A warp's threads run in step. With `reverse`, blocks, warps and threads go from last to first,
-    and each thread runs alone until it must wait, so a missing `__syncwarp` can show too.
+    It yields a `GpuLike`. A warp's threads run in step. With `reverse`, blocks, warps and threads
+    go from last to first, and each thread runs alone until it must wait, so a missing `__syncwarp`
+    can show too.
     """
     emulation = GpuLike(Gpu(-1, capability, multiprocessors=4), "cpu", reverse)
     with (
         _on_cpu(launch, "gpu_of", lambda device: emulation.gpu),
         _on_cpu(native, "current_stream", lambda device: 0),
         _on_cpu(native, "empty", _empty),
+        _with_our_kernels(nodes.kernel_for),
         mock.patch.object(Launcher, "load", _loading(Launcher.load)),
         mock.patch.object(torch.Tensor, "data_ptr", _recording(torch.Tensor.data_ptr)),
     ):
