@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import re
 import subprocess
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from fusedconv.backends.cuda.jit.emitter import emit
 from fusedconv.backends.pointwise import evaluate
 from fusedconv.graph.expression import FORMULAS, NUMBER, OPERAND, Builder, Symbol
 from fusedconv.graph.ops import Call, Pointwise
+from tests.emulator import emulating
+from tests.emulator.interpreter import ptx_of
 from tests.helpers import (
     BFLOAT,
     DOUBLE,
@@ -24,6 +27,8 @@ from tests.helpers import (
     FLOAT,
     HALF,
     LAYOUTS,
+    NCHW,
+    NHWC,
     VIEWS,
     assert_close,
     kernels_run_by,
@@ -136,6 +141,39 @@ def test_operands_may_be_strided_broadcast_and_misaligned(
     y, mask = run_node(op, (a, b, c), (like, like.bool()))
     assert_close(y, a.double() * b + c)
     assert torch.equal(mask, (b > 0.25).expand(shape))
+
+
+@pytest.mark.parametrize("dtype", [HALF, DOUBLE])
+@pytest.mark.parametrize("shape, layout", [((3, 16, 20, 24), NHWC), ((2, 5, 7, 9), NCHW)])
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_kernel_takes_each_view(gpu_like, poison, view, shape, layout, dtype):
+    test_operands_may_be_strided_broadcast_and_misaligned(
+        gpu_like.device, poison, view, shape, layout, dtype
+    )
+
+
+def comparison_in_float64(rounding):
+    builder, (a, b, c) = Builder(), (Symbol(OPERAND, i) for i in range(3))
+    total, test = builder("add", builder("mul", a, b), c), builder("gt", b, Symbol(NUMBER, 0))
+    expression = builder.expression(total, builder(rounding, test) if rounding else test)
+    return Pointwise(expression, (0.25,), DOUBLE)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
+@pytest.mark.parametrize(
+    "dtype, rounding",
+    [(torch.bool, None), (FLOAT, None), (HALF, None), *((DOUBLE, x) for x in sorted(ROUNDINGS))],
+)
+def test_a_double_is_narrowed_only_as_the_result_of_an_addition(dtype, rounding):
+    """See `rewritten` in formulas.cuh. The emulator cannot show a fault of the assembler."""
+    a, b, c = noise(3, 2, 8, 4, 4, dtype=DOUBLE)
+    with emulating() as emulation:
+        _, mask = run_node(comparison_in_float64(rounding), (a, b, c), (a, a.to(dtype)))
+    assert torch.equal(mask, (b > 0.25).to(dtype))
+    ptx = ptx_of(emulation.launched[0].variant, emulation.gpu.capability).image.decode()
+    narrowed = set(re.findall(r"cvt\S*\.f64\s+%\w+, (%\w+)", ptx))
+    assert bool(narrowed) == (dtype != torch.bool)
+    assert narrowed <= set(re.findall(r"add\.rn\.f64\s+(%\w+)", ptx))
 
 
 @pytest.mark.gpu

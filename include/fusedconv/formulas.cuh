@@ -25,6 +25,15 @@ __device__ __forceinline__ F square(F x) {
   return x * x;
 }
 
+// Every double that is narrowed must pass through this. For compute capability 9.0, ptxas (12.9,
+// 13.0, 13.3) can drop a conversion whose source differs from an earlier one's only in its upper
+// word, as 0 and 1 do. Adding minus zero changes no value, but writes both words.
+template <class F>
+__device__ __forceinline__ F rewritten(F x) {
+  if constexpr (sizeof(F) == 8) asm("add.rn.f64 %0, %1, 0d8000000000000000;" : "=d"(x) : "d"(x));
+  return x;
+}
+
 // What stands in for the normal distribution in the approximate GELU: (1 + tanh(...)) / 2.
 template <bool Rough, class F>
 __device__ __forceinline__ F gelu_gate(F x) {

@@ -83,6 +83,22 @@ __device__ __forceinline__ Pack<F, N> load(Tensor<T, How>, const P& p, int opera
   return values;
 }
 
+// A result of one byte is a truth value.
+template <class T, class F, int N>
+__device__ __forceinline__ Pack<T, N> as_result(Pack<F, N> values) {
+  if constexpr (sizeof(T) == 1) {
+    Pack<T, N> truths;
+#pragma unroll
+    for (int i = 0; i < N; ++i) truths[i] = values[i] != 0;
+    return truths;
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      values[i] = sizeof(T) < sizeof(F) ? rewritten(values[i]) : values[i];
+    return convert<T>(values);
+  }
+}
+
 template <class Function, class F, int N, class Operands, class Results, int Packs, class P,
           class Index, class L>
 __device__ __forceinline__ void evaluate(const P& p, Index first, L lanes) {
@@ -111,7 +127,7 @@ __device__ __forceinline__ void evaluate(const P& p, Index first, L lanes) {
     }
     Results::for_each([&](auto tensor, int k) {
       using T = typename decltype(tensor)::Type;
-      store_pack(static_cast<T*>(p.results[k]) + first + u * kThreads * N, convert<T>(out[k]),
+      store_pack(static_cast<T*>(p.results[k]) + first + u * kThreads * N, as_result<T>(out[k]),
                  lanes);
     });
   }

@@ -15,16 +15,18 @@ def _text(argument: Symbol | float) -> str:
     return f"t{position:d}" if kind == TERM else f"{kind}[{position:d}]"
 
 
+def _formula(operator: str, arguments: tuple[Symbol | float, ...]) -> str:
+    wrapper = "rewritten({})" if operator.startswith("as_") else "{}"  # See formulas.cuh.
+    return FORMULAS[operator].format(*(wrapper.format(_text(each)) for each in arguments))
+
+
 @functools.lru_cache(1024)
 def emit(name: str, expression: Expression, rough: bool = False) -> str:
     """A struct whose `apply` takes the operands and the numbers, and fills in the results.
 
     `rough` allows faster functions, whose error a result of 16 bits does not show.
     """
-    terms = (
-        f"    const F t{i} = {FORMULAS[operator].format(*map(_text, arguments))};\n"
-        for i, (operator, arguments) in enumerate(expression.terms)
-    )
+    terms = (f"    const F t{i} = {_formula(*term)};\n" for i, term in enumerate(expression.terms))
     results = (f"    y[{i}] = {_text(result)};\n" for i, result in enumerate(expression.results))
     return (
         f"struct {name} {{\n"
