@@ -71,6 +71,22 @@ __device__ __forceinline__ Pack<F, N> load(Tensor<T, How>, const P& p, int opera
   return values;
 }
 
+// A result of one byte is a truth value.
+template <class T, class F, int N>
+__device__ __forceinline__ Pack<T, N> as_result(Pack<F, N> values) {
+  if constexpr (sizeof(T) == 1) {
+    Pack<T, N> truths;
+#pragma unroll
+    for (int i = 0; i < N; ++i) truths[i] = values[i] != 0;
+    return truths;
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      values[i] = sizeof(T) < sizeof(F) ? rewritten(values[i]) : values[i];
+    return convert<T>(values);
+  }
+}
+
 template <class Function, class F, int N, class Operands, class Results, int Packs, class P,
           class Index, class L>
 __device__ __forceinline__ void evaluate(const P& p, Index first, L lanes) {
@@ -101,7 +117,7 @@ __device__ __forceinline__ void evaluate(const P& p, Index first, L lanes) {
       using T = typename decltype(tensor)::Type;
       Index at = first + u * kThreads * N;
       if constexpr (tensor.kAccess == Access::kRow) at = p.offset(Operands::kCount + k, at);
-      store_pack(static_cast<T*>(p.results[k]) + at, convert<T>(out[k]), lanes);
+      store_pack(static_cast<T*>(p.results[k]) + at, as_result<T>(out[k]), lanes);
     });
   }
 }
