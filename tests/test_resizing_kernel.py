@@ -114,11 +114,13 @@ def test_a_prologue_and_an_epilogue(gpu_like, dtype, call):
 
 
 def test_a_prologue_is_taken_where_each_input_is_read_once():
-    x = feature_map((1, 8, 6, 6), HALF)
+    x = feature_map((1, 16, 6, 6), HALF)
     once = (AVERAGE, [2]), (NEAREST, [12, 12]), (SHUFFLE, 2), (PAD, [1, 1])
     often = (AVERAGE, [3], [2]), (NEAREST, [24, 24]), (NEAREST, [9, 9]), (BILINEAR, [12, 12], True)
     assert all(resizing.takes_prologue(sampling_of(x, *call)) for call in once)
-    assert not any(resizing.takes_prologue(sampling_of(x, *call)) for call in often)
+    assert not any(
+        resizing.takes_prologue(sampling_of(x, *call)) for call in (*often, (SHUFFLE, 4))
+    )
 
 
 def test_what_the_kernel_cannot_do_is_refused():

@@ -201,6 +201,8 @@ def takes_prologue(sampling: Sampling) -> bool:
         return all(side.scale >= (0.5 if sampling.is_paired else 1) for side in sides)
     if sampling.kind == BILINEAR:
         return all(side.scale >= 2 for side in sides)
+    if sampling.kind == SHUFFLE:  # A larger tile leaves no registers for one.
+        return sampling.rows.out <= 2 * sampling.rows.size
     return all(side.window <= side.stride for side in sides)
 
 
