@@ -42,7 +42,7 @@ def run(node: Node, operands: list[Any]) -> Any:
     if type(op) is ops.Copy:
         return _Copy.apply(operands[0], spec)
     if type(op) is ops.Conv:
-        return nodes.conv(op, spec.dtype, *operands)
+        return nodes.conv(op, spec, *operands)
     if type(op) is ops.MaxPool:
         return nodes.pool(op.window, *operands)
     if type(op) is ops.Fold:

@@ -7,6 +7,7 @@ import torch
 
 from fusedconv.activations import Activation
 from fusedconv.backends.problem import Fusion
+from fusedconv.graph.composite import Group, maps_read_by
 from fusedconv.graph.expression import NUMBER, OPERAND, TERM, Builder, Symbol
 from fusedconv.graph.graph import Node
 from fusedconv.graph.ops import Pointwise
@@ -30,7 +31,7 @@ class FusionBuilder(Builder):
         return [value for value, _ in self._operands]
 
     def _read(self, value: Value, is_per_channel: bool = False) -> Symbol:
-        if value not in self._made:
+        if value not in self._made or is_per_channel:
             fresh = Symbol(OPERAND, 1 + len(self._operands))
             return self._operands.setdefault((value, is_per_channel), fresh)
         if value in self._stored and value.spec.dtype.itemsize == 2:
@@ -83,3 +84,14 @@ class FusionBuilder(Builder):
             frozenset(s.position for (_, is_vector), s in self._operands.items() if is_vector),
         )
         return Fusion(op, *(tuple(v.spec for v in values) for values in (self.operands, results)))
+
+
+def prologue_of(group: Group) -> tuple[Value, Fusion | None, list[Value]]:
+    """The value that the group's kernel reads, its prologue, and that one's other operands."""
+    node = group.prologue
+    if node is None:
+        return group.core.inputs[0], None, []
+    (x,) = maps_read_by(node)
+    builder = FusionBuilder(x)
+    builder.add_pointwise(node)
+    return x, builder.fusion(node.results), builder.operands

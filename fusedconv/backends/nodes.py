@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from fusedconv.activations import IDENTITY
-from fusedconv.backends import pointwise, reference, slopes
+from fusedconv.backends import norm_nodes, pointwise, reference, slopes
 from fusedconv.backends.dtypes import sum_dtype
+from fusedconv.graph.composite import parts_of
 from fusedconv.graph.graph import Node
 from fusedconv.graph.operators import with_out
 from fusedconv.graph.ops import (
     FOLD_TERM,
     Call,
+    Composite,
+    Concatenation,
     Conv,
     Copy,
     Draw,
@@ -28,6 +31,7 @@ from fusedconv.graph.ops import (
     Pointwise,
     Window,
 )
+from fusedconv.graph.values import TensorSpec
 
 
 class Kernel(NamedTuple):
@@ -62,13 +66,19 @@ def _draw(op: Draw, operands: list[Any], places: list[Any]) -> Tensor:
     return torch.native_dropout(x, op.args[0], True)[1]
 
 
-def conv(op: Conv, dtype: torch.dtype, x: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:
+def conv(op: Conv, y: TensorSpec, x: Tensor, weight: Tensor, *epilogue: Any) -> Tensor:
+    """`y` gives the dtype, and the size of a transposed one's result."""
     bias, scale, *others = epilogue
-    inner = None
-    if bias is not None and scale is None and bias.dtype == dtype:
+    inner, x = None, x.to(y.dtype)
+    if bias is not None and scale is None and bias.dtype == y.dtype:
         inner, bias = bias.reshape(-1), None
-    y = torch.conv2d(x.to(dtype), weight, inner, op.stride, op.padding, op.dilation, op.groups)
-    return reference.epilogue(y, op.activation, bias, scale, *others)
+    if op.is_transposed:
+        sides = zip(y.shape[2:], x.shape[2:], weight.shape[2:], *op[:3], strict=True)
+        extra = [out - (n - 1) * s + 2 * p - d * (k - 1) - 1 for out, n, k, s, p, d in sides]
+        sums = torch.convolution(x, weight.transpose(0, 1), inner, *op[:3], True, extra, 1)
+    else:
+        sums = reference.convolve(op, x, weight, inner)
+    return reference.epilogue(sums, op.activation, bias, scale, *others)
 
 
 def pool(window: Window, x: Tensor) -> Tensor:
@@ -83,13 +93,13 @@ def _pool_with_taps(window: Window, dtype: torch.dtype, x: Tensor) -> tuple[Tens
     return y, (pixels // x.shape[3] - top) * window.kernel[1] + pixels % x.shape[3] - left
 
 
-def _joined(op: Joined, dtype: torch.dtype, x: Tensor, weight: Tensor, *others: Any) -> Any:
+def _joined(op: Joined, spec: TensorSpec, x: Tensor, weight: Tensor, *others: Any) -> Any:
     bias, residual, shortcut_weight, *follower = others
     if op.shortcut:
-        residual = conv(op.shortcut, dtype, residual, shortcut_weight, None, None, None, None)
-    y = conv(op.main, dtype, x, weight, bias, None, residual, None)
+        residual = conv(op.shortcut, spec, residual, shortcut_weight, None, None, None, None)
+    y = conv(op.main, spec, x, weight, bias, None, residual, None)
     if op.follower:
-        return y, conv(op.follower, dtype, y, *follower, None, None, None)
+        return y, conv(op.follower, spec, y, *follower, None, None, None)
     return pool(op.window, y) if op.window else y
 
 
@@ -164,21 +174,49 @@ def _folds(op: Folds, operands: list[Any], places: list[Any]) -> list[Tensor]:
     return list(map(fold_into, op.jobs, op.split(operands), places))
 
 
+def run_in_turn(steps: Sequence[tuple[Node, Kernel]], known: dict[Any, Any]) -> dict[Any, Any]:
+    """`known` has the tensors of the inputs, and any places for results. It gets the others."""
+    for node, kernel in steps:
+        known |= {value: value.spec.empty() for value in node.results if value not in known}
+        places = [known[value] for value in node.results]
+        made = kernel.run(list(map(known.get, node.inputs)), places)
+        for place, result in zip(places, made if type(made) in (list, tuple) else [made], strict=True):
+            if result is not place:
+                place.copy_(result)
+    return known
+
+
+def apart(node: Node, kernel_of: Callable[[Node], Kernel]) -> Kernel:
+    """Runs the parts of a `Composite` one by one."""
+    steps = [(part, kernel_of(part)) for part in parts_of(node)]
+
+    def run(operands: list[Any], places: list[Any]) -> list[Any]:
+        run_in_turn(steps, dict(zip((*node.inputs, *node.results), operands + places, strict=True)))
+        return places
+
+    names = dict.fromkeys(kernel.name for _, kernel in steps)
+    return Kernel(run, ", then ".join(names), needs_places=True)
+
+
 def kernel_for(node: Node) -> Kernel:
     op = node.op
     if type(op) is Call:
         return Kernel(functools.partial(_call, op), needs_places=with_out(op.target) is not None)
     if type(op) is Copy:
         return Kernel(_copy, needs_places=True)
+    if type(op) is Concatenation:
+        return Kernel(lambda _, places: places, "none: its parts are written in place")
+    if type(op) is Composite:
+        return apart(node, kernel_for)
     if type(op) in _WITH_PLACES:
         return Kernel(functools.partial(_WITH_PLACES[type(op)], op), needs_places=True)
-    dtype, rank = node.result.spec.dtype, len(node.result.spec.shape)
+    spec, rank = node.result.spec, len(node.result.spec.shape)
     if type(op) is Fold:
         return Kernel(lambda xs, places: places[0].copy_(fold(op, xs, rank)), needs_places=True)
     if type(op) is Conv:
-        return Kernel(lambda operands, _: conv(op, dtype, *operands))
+        return Kernel(lambda operands, _: conv(op, spec, *operands))
     if type(op) is Joined:
-        return Kernel(lambda operands, _: _joined(op, dtype, *operands))
+        return Kernel(lambda operands, _: _joined(op, spec, *operands))
     assert type(op) is MaxPool
     if any(node.results[1:]):
         taps = node.results[1].spec.dtype
@@ -192,4 +230,5 @@ _WITH_PLACES: dict[type, Callable[..., Any]] = {
     LiveNorm: _live_norm,
     Folds: _folds,
     Pointwise: pointwise.run,
+    **norm_nodes.RUNNERS,
 }

@@ -52,3 +52,10 @@ def group_of(nodes: Sequence[Node]) -> Group:
     start = int(type(nodes[0].op) is Pointwise)
     after = {type(node.op): node for node in nodes[start + 1 :]}
     return Group(nodes[0] if start else None, nodes[start], *map(after.get, (Pointwise, Moments)))
+
+
+def maps_read_by(node: Node) -> list[Value]:
+    """The operands of a `Pointwise` node that have a value for each element."""
+    assert type(node.op) is Pointwise
+    shape, vectors = node.result.spec.shape, node.op.per_channel
+    return [v for i, v in enumerate(node.inputs) if v.spec.shape == shape and i not in vectors]

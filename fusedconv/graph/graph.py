@@ -56,6 +56,8 @@ class Graph:
     kept: list[Value] = field(default_factory=list)
     folds: list[Node] = field(default_factory=list)  # They run only when a weight changes.
     replayed: slice = field(default_factory=lambda: slice(0, 0))  # Nodes with fixed addresses.
+    # For a value that is some channels of a concatenation: that one, and its first channel there.
+    slices: dict[Value, tuple[Value, int]] = field(default_factory=dict)
     offsets: dict[Value, int] = field(default_factory=dict)  # In the arena, in bytes.
     arena_bytes: int = 0
     loose_bytes: int = 0  # What the replayed nodes need for results that PyTorch allocates.

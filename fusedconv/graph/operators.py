@@ -25,7 +25,20 @@ _ACTIVATIONS: dict[str, tuple[tuple[Any, ...], dict[tuple[Any, ...], str]]] = {
 UPSAMPLINGS = frozenset(
     {"upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d", "upsample_bicubic2d"}
 )
+# Those on feature maps that a kernel of ours can run between a prologue and an epilogue.
+SAMPLINGS = UPSAMPLINGS - {"upsample_bicubic2d"} | {"avg_pool2d", "pixel_shuffle", "constant_pad_nd"}
+# They take an input in any layout, and their result follows it.
+FOLLOWERS = UPSAMPLINGS | {
+    *("avg_pool2d", "_adaptive_avg_pool2d", "pixel_shuffle", "pixel_unshuffle"),
+    *("constant_pad_nd", "reflection_pad2d", "replication_pad2d"),
+    *("avg_pool3d", "max_pool3d_with_indices", "upsample_nearest3d", "upsample_trilinear3d"),
+}
+BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
+# Views that keep the order in which the elements are counted.
+RESHAPES = frozenset({"view", "_unsafe_view", "alias", "detach", "squeeze", "unsqueeze"})
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+# They take inputs in any layout, and their result has its own.
+INDIFFERENT = MATRIX_PRODUCTS | {"mean", "sum", "amax", "_softmax", "native_layer_norm"}
 # Their `out` variants take any strides, and keep them.
 _WRITE_ANYWHERE = {"cat", "mean", "upsample_nearest2d", "upsample_bilinear2d", *MATRIX_PRODUCTS}
 

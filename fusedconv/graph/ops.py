@@ -216,6 +216,39 @@ class NormFactors(NamedTuple):
         return "norm factors"
 
 
+class Mean(NamedTuple):
+    """(moments,) -> the average over each image."""
+
+    pixels: int
+
+    def __str__(self) -> str:
+        return "mean"
+
+
+class Excite(NamedTuple):
+    """(moments, weight, bias, weight, bias) -> the gate of a squeeze-excite block.
+
+    Each of its two small layers is followed by an expression of one operand.
+    """
+
+    pixels: int
+    inner: Pointwise
+    outer: Pointwise
+    convolutions: tuple[str | None, ...]  # The modules of those layers that were convolutions.
+
+    def __str__(self) -> str:
+        return "squeeze-excite"
+
+
+class LayerNorm(NamedTuple):
+    """(x, gamma, beta): normalises each pixel over its channels."""
+
+    eps: float
+
+    def __str__(self) -> str:
+        return "layer norm"
+
+
 class Part(NamedTuple):
     """A node within a `Composite`, whose values are numbers."""
 
@@ -354,5 +387,5 @@ def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
 
 Forward = Call | Copy | Draw | Conv | Norm | LiveNorm | Epilogue | MaxPool | Fold | Folds | Joined
 Backward = DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad
-Inference = Concatenation | Moments | NormFactors | Composite
+Inference = Concatenation | Moments | NormFactors | Mean | Excite | LayerNorm | Composite
 Op = Forward | Backward | Inference | Pointwise

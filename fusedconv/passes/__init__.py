@@ -5,23 +5,36 @@ from collections.abc import Callable
 from fusedconv.graph.graph import Graph
 from fusedconv.passes.arena import place
 from fusedconv.passes.boundaries import separate_boundaries
+from fusedconv.passes import composition
 from fusedconv.passes.concatenation import distribute_norms
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.fusion import MayFold, fuse
+from fusedconv.passes.image_statistics import use_moments
 from fusedconv.passes.joining import Choose, join_neighbours, joinable
 from fusedconv.passes.layouts import choose_layouts
+from fusedconv.passes.permutes import remove_permutes
 from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.precision import narrow
 from fusedconv.passes.recognition import recognise
+from fusedconv.passes.slices import write_slices
 from fusedconv.passes.statistics import MomentsOf, share_norms_work
 from fusedconv.passes.weights import hoist_folds
 from fusedconv.passes.writes import remove_writes
 
 
+def _if_changed(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    """Removes what the pass left dead. Most graphs give it nothing to do."""
+    before = graph.nodes
+    return graph if rewrite(graph).nodes == before else remove_dead_code(graph)
+
+
 def simplify(graph: Graph, channels_last: bool, may_fold: MayFold) -> Graph:
     """The passes that inference and training have in common. `training.py` goes on from here."""
     graph = recognise(remove_writes(remove_dead_code(graph)))
-    graph = distribute_norms(remove_dead_code(narrow(graph)))
+    graph = remove_dead_code(narrow(graph))
+    if not graph.differentiated:
+        graph = _if_changed(use_moments, _if_changed(remove_permutes, graph))
+    graph = distribute_norms(graph)
     return remove_dead_code(choose_layouts(fuse(graph, may_fold), channels_last))
 
 
@@ -29,15 +42,17 @@ def for_inference(
     graph: Graph,
     channels_last: bool,
     may_fold: MayFold,
-    choose: Choose,
+    choose_joins: Choose,
+    choose_parts: composition.Choose,
     moments_of: MomentsOf,
     foresee: Callable[..., None],
 ) -> Graph:
     """`foresee` is shown the graph, and what could be joined in it, before any kernel is chosen."""
     promised = [value.spec for value in graph.outputs]
-    graph = fuse_pointwise(hoist_folds(simplify(graph, channels_last, may_fold)))
-    foresee(graph, groups := joinable(graph))
-    graph = join_neighbours(graph, groups, choose)
+    graph = hoist_folds(simplify(graph, channels_last, may_fold))
+    graph = write_slices(fuse_pointwise(graph, is_inference=True))
+    foresee(graph, groups := joinable(graph), composition.composable(graph))
+    graph = composition.compose_kernels(join_neighbours(graph, groups, choose_joins), choose_parts)
     graph = separate_boundaries(share_norms_work(graph, moments_of), promised, replays=True)
     place([graph])
     return graph

@@ -1,5 +1,6 @@
 """Places the values in one block of memory, where those that are never alive together overlap.
 
+The slices of a concatenation share its place, which is taken from the first of them to the last.
 The outputs are left out, and so are the results of PyTorch's operators that cannot write to a given
 place, unless they enter or leave the replayed nodes.
 
@@ -35,6 +36,7 @@ class _Buffer:
     first: int  # The positions of the first and the last node that use it.
     last: int
     offset: int = 0
+    has_slices: bool = False
 
 
 def _overwritable(node: Node) -> tuple[Value | None, ...]:
@@ -75,6 +77,7 @@ def _spent_buffer(node: Node, position: int, buffers: dict[Value, _Buffer]) -> _
     """That of an input which the node's first result may overwrite."""
     for value in filter(None, _overwritable(node)):
         buffer = buffers.get(value.root)
+        buffer = None if buffer and buffer.has_slices else buffer
         if buffer and buffer.last == position and value.spec == node.result.spec and covers(value):
             sharers = [other for other in node.inputs if other and other.root is value.root]
             if set(sharers) == {value} and (len(sharers) == 1 or type(node.op) is Call):
@@ -94,9 +97,13 @@ def _allot(
             spec, until = value.spec, last.get(value, position)
             if value.base or value in outputs or spec.device != device or not spec.count:
                 continue
-            size = -(-spec.span * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            whole = graph.slices[value][0] if value in graph.slices else value
+            size = -(-whole.spec.span * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
             crosses = start < end and (position < start <= until or position < end <= until)
-            if not (can_write or crosses or value in kept):
+            if value in graph.slices:
+                shared = buffers.setdefault(whole, _Buffer(size, position, until, has_slices=True))
+                buffers[value], shared.last = shared, max(shared.last, until)
+            elif not (can_write or crosses or value in kept):
                 loose += [_Buffer(size, position, until)] if start <= position < end else []
             elif value is node.result and (spent := _spent_buffer(node, position, buffers)):
                 buffers[value], spent.last = spent, until
@@ -128,5 +135,6 @@ def place(graphs: list[Graph]) -> int:
         for value in (*graph.received, *graph.producers()):
             if buffer := buffers.get(value):
                 offsets = graph.frame_offsets if buffer in in_frame else graph.offsets
-                offsets[value] = buffer.offset
+                channel = graph.slices[value][1] if buffer.has_slices else 0
+                offsets[value] = buffer.offset + channel * value.spec.dtype.itemsize
     return frame_bytes

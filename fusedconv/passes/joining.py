@@ -38,6 +38,8 @@ def joinable(graph: Graph) -> list[tuple[Node, Any, Any, Any]]:
         return bool(
             node
             and type(node.op) is Conv
+            and len(node.op.stride) == 2
+            and not node.op.is_transposed
             and node.op.activation in (IDENTITY, RELU)
             and not (node.inputs[3] or node.inputs[5])
             and not any(value in producers for value in node.inputs[1:3])

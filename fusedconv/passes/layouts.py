@@ -17,20 +17,14 @@ from fusedconv.graph.layout import (
     same_order,
     suggests_channels_last,
 )
-from fusedconv.graph.ops import Call, Conv, Copy, Epilogue, Fold, LiveNorm, MaxPool, NormInputs
+from fusedconv.graph.ops import Call, Conv, Copy, Epilogue, Fold, LayerNorm, LiveNorm, MaxPool, NormInputs
 from fusedconv.graph.values import Value
 
 _MOST_IMAGE_CHANNELS = 4  # A first layer's kernels read so few in any dtype and layout.
-# Operators on feature maps whose result has the layout of their input.
-_FOLLOWERS = operators.UPSAMPLINGS | {
-    *("avg_pool2d", "_adaptive_avg_pool2d", "pixel_shuffle", "pixel_unshuffle"),
-    *("constant_pad_nd", "reflection_pad2d", "replication_pad2d"),
-}
-_INDIFFERENT = operators.MATRIX_PRODUCTS | {"mean", "sum", "amax", "_softmax", "native_layer_norm"}
 
 
 def _is_channels_last(value: Value) -> bool:
-    return len(value.spec.shape) == 4 and suggests_channels_last(*value.spec[:2])
+    return 3 <= len(value.spec.shape) <= 5 and suggests_channels_last(*value.spec[:2])
 
 
 def _has(value: Value, strides: tuple[int, ...]) -> bool:
@@ -105,6 +99,7 @@ class _Layouts:
         cast = self._producers.get(x)
         source = cast.inputs[0] if cast and type(cast.op) is Copy else x
         is_image = source.root in self._inputs and x.spec.shape[1] <= _MOST_IMAGE_CHANNELS
+        is_image = is_image and len(shape) == 4 and not op.is_transposed
         is_castable = source.spec.dtype in (x.spec.dtype, torch.float32)
         # A weight's gradient would read the image again, and has no such kernels.
         x = (
@@ -115,7 +110,13 @@ class _Layouts:
         if residual and residual.spec.shape == shape:
             residual = self._image(residual, channels_last)
         node.op = op._replace(channels_last=channels_last)
-        node.inputs = x, self._image(weight, channels_last), bias, scale, residual, mask
+        if op.is_transposed:  # It lies as PyTorch's, whose first two dimensions are exchanged.
+            filters, channels, *window = weight.spec.shape
+            first, second, *taps = dense_strides((channels, filters, *window), channels_last)
+            weight = self._with_strides(weight, (second, first, *taps))
+        else:
+            weight = self._image(weight, channels_last)
+        node.inputs = x, weight, bias, scale, residual, mask
         self._emit(node, dense_strides(shape, channels_last))
 
     def _copy(self, node: Node) -> None:
@@ -149,15 +150,16 @@ class _Layouts:
     def _call(self, node: Node, op: Call) -> None:
         inputs, y = node.inputs, node.results[0] if node.results else None
         is_free = y is not None and not op.written and y not in self._pinned
-        is_image = y is not None and is_free and len(y.spec.shape) == 4
+        rank = len(y.spec.shape) if y else 0
+        is_image = is_free and (rank == 4 or (rank in (3, 5) and not self._trains))
         strides: tuple[int, ...] | None = None
-        if y and is_image and op.name == "convolution":
+        if y and is_image and rank == 4 and op.name == "convolution":
             channels_last = self._wants_channels_last(*inputs[:2])
             node.inputs = *(self._image(v, channels_last) for v in inputs[:2]), *inputs[2:]
             strides = dense_strides(y.spec.shape, channels_last)
-        elif all(map(_has, inputs, op.strides)) or (is_free and op.name in _INDIFFERENT):
+        elif all(map(_has, inputs, op.strides)) or (is_free and op.name in operators.INDIFFERENT):
             pass
-        elif y and is_image and op.name in _FOLLOWERS:
+        elif y and is_image and op.name in operators.FOLLOWERS:
             strides = dense_strides(y.spec.shape, _is_channels_last(inputs[0]))
         elif y and is_image and op.name == "cat":
             strides = dense_strides(y.spec.shape, any(map(_is_channels_last, inputs)))
@@ -183,6 +185,9 @@ class _Layouts:
             self._copy(node)
         elif type(op) is MaxPool:
             self._emit(node, dense_strides(node.result.spec.shape, _is_channels_last(*node.inputs)))
+        elif type(op) is LayerNorm:
+            node.inputs = self._image(node.inputs[0], True), *node.inputs[1:]
+            self._emit(node)
         elif type(op) is LiveNorm:
             given = NormInputs(*node.inputs)
             channels_last = _is_channels_last(given.x)

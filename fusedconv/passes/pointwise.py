@@ -9,7 +9,7 @@ import torch
 
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.layout import is_dense, same_order
+from fusedconv.graph.layout import is_dense, pitch_of, same_order
 from fusedconv.graph.values import TensorSpec, Value
 from fusedconv.passes.lowering import FLOATS, Lowering, Unsupported
 from fusedconv.torch_private import Operator
@@ -108,14 +108,21 @@ def _fused(nodes: list[Node], results: list[Value]) -> Node:
     return Node(op, tuple(each.value for each in lowering.operands), tuple(results), layers)
 
 
-def fuse_pointwise(graph: Graph) -> Graph:
+def _is_worth_it(nodes: list[Node], is_inference: bool) -> bool:
+    """By itself, a node of our own has a kernel already. But that one can join no other."""
+    op, y = nodes[0].op, nodes[0].result
+    if len(nodes) > 1 or type(op) is ops.Call:
+        return True
+    return is_inference and type(op) is ops.Epilogue and pitch_of(*y.spec[:2]) is not None
+
+
+def fuse_pointwise(graph: Graph, is_inference: bool = False) -> Graph:
     users, replaced = graph.users(), dict[Node, Node | None]()
     for chain in _chains(graph):
         nodes = chain.nodes
         made = (value for node in nodes for value in node.results if value)
         results = [value for value in made if any(user not in nodes for user in users[value])]
-        # By itself, a node of our own has a kernel already.
-        if results and (len(nodes) > 1 or type(nodes[0].op) is ops.Call):
+        if results and _is_worth_it(nodes, is_inference):
             replaced |= dict.fromkeys(nodes) | {nodes[-1]: _fused(nodes, results)}
     graph.nodes = [new for node in graph.nodes if (new := replaced.get(node, node))]
     return graph

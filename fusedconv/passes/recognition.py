@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 
-from fusedconv.activations import IDENTITY, Activation
+from fusedconv.activations import Activation
+from fusedconv.graph import operators, views
 from fusedconv.graph.graph import Graph, Node
+from fusedconv.graph.layout import dense_like, same_order
 from fusedconv.graph.ops import Call, Conv, Copy, LiveNorm, MaxPool, Norm, NormInputs, Pair, Window
 from fusedconv.graph.values import Value
 
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 _RECOGNISED = {
     "add",
     "mul",
     "convolution",
     "conv_bias_act",
     "max_pool2d_with_indices",
-    *_BATCH_NORMS,
+    *operators.BATCH_NORMS,
 }
 
 
@@ -127,6 +128,46 @@ class _Recogniser:
             node.op, node.results = LiveNorm(momentum, eps), (node.result, None, None)
             node.inputs = NormInputs(x, gamma, beta, mean, variance)
 
+    def _before_cast(self, value: Value) -> Value:
+        node = self._producers.get(value)
+        is_cast = node and type(node.op) is Copy and node.inputs[0].spec.dtype.is_floating_point
+        is_free = is_cast and self._pinned.isdisjoint((value, node.inputs[0].root))  # type: ignore[union-attr]
+        return node.inputs[0] if is_free else value  # type: ignore[union-attr]
+
+    def _padding(self, x: Value) -> tuple[Value, list[int], list[int]] | None:
+        """What `x` is with zeros around it, and how many come before and after on each side."""
+        node, sides = self._producers.get(self._before_cast(x)), len(x.spec.shape) - 2
+        if not (node and type(node.op) is Call and node.op.name == "constant_pad_nd"):
+            return None
+        source, amounts, value = operators.arguments_of(node.op, node.inputs)
+        amounts = [*amounts, *[0] * (2 * sides - len(amounts))]
+        before, after = amounts[: 2 * sides : 2][::-1], amounts[1 : 2 * sides : 2][::-1]
+        is_plain = value == 0 and min(amounts) >= 0 and not any(amounts[2 * sides :])
+        is_free = source.spec.count and self._pinned.isdisjoint((source.root, node.result))
+        may_be_uneven = before == after or not self._has_gradients
+        return (source, before, after) if is_plain and is_free and may_be_uneven else None
+
+    def _convolution(self, node: Node, op: Call) -> Iterator[Node]:
+        x, weight, bias, *geometry, is_transposed, _, groups = op.bind(node.inputs)[0]
+        sides = len(x.spec.shape) - 2
+        is_trainable = sides == 2 and not is_transposed
+        if not x.spec.count or (is_transposed and groups > 1) or (self._has_gradients and not is_trainable):
+            return
+        stride, padding, dilation = (tuple(each * (sides // len(each))) for each in geometry)
+        conv = Conv(stride, padding, dilation, groups, node.layers[0] if node.layers else None)
+        if is_transposed:
+            if any(extra >= step for extra, step in zip(op.args[7], stride, strict=False)):
+                return  # It would be the data gradient of no convolution.
+            yield (view := views.permuted(self._before_cast(weight), (1, 0, *range(2, 2 + sides))))
+            yield from (cast := _cast_like(view.result, weight))
+            conv, weight = conv._replace(is_transposed=True), (*cast, view)[0].result
+        elif found := self._padding(x):
+            before, after = (tuple(map(sum, zip(padding, each, strict=True))) for each in found[1:])
+            yield from (cast := _cast_like(found[0], x))
+            conv = conv._replace(padding=before, padding_after=None if before == after else after)
+            x = cast[0].result if cast else found[0]
+        node.op, node.inputs = conv, (x, weight, bias, None, None, None)
+
     def replace(self, node: Node, op: Call) -> Iterator[Node]:
         """Changes `node`, and yields any that must come before it."""
         name, x, y = op.name, node.inputs[0], node.result
@@ -134,9 +175,15 @@ class _Recogniser:
         if name in ("_to_copy", "clone"):
             if x.spec.device == y.spec.device and not op.kwargs.get("pin_memory"):
                 node.op = Copy()
+        elif name == "as_strided":
+            # PyTorch's global pooling ends with one. As an alias it does not pin its input.
+            is_same = x.spec.shape == y.spec.shape and same_order(*x.spec[:2], y.spec.strides)
+            if is_same and x.offset == y.offset and not self._has_gradients:
+                node.op = operators.call_of(torch.ops.aten.alias.default, (x,), is_view=True)
+                y.spec = x.spec
         elif name not in _RECOGNISED or not _is_feature_map(y):
             return
-        elif name in ("add", "mul", *_BATCH_NORMS):
+        elif name in ("add", "mul", *operators.BATCH_NORMS):
             if norm := self._norm(node, op):
                 eps, (x, *vectors) = norm
                 if x.spec.dtype != y.spec.dtype:
@@ -144,16 +191,12 @@ class _Recogniser:
                     yield Node(Copy(), (x,), (wide,), node.layers, node.may_narrow)
                     x = wide
                 node.op, node.inputs, node.results = Norm(eps), (x, *vectors), (y,)
-            elif name in _BATCH_NORMS:
+            elif name in operators.BATCH_NORMS:
                 self._live_norm(node, op)
+        elif name == "convolution":
+            yield from self._convolution(node, op)
         elif len(y.spec.shape) != 4:
             return
-        elif name == "convolution":
-            x, weight, bias, *pairs, is_transposed, _, groups = op.bind(node.inputs)[0]
-            if not is_transposed and x.spec.count:
-                stride, padding, dilation = map(_pair, pairs)
-                node.op = Conv(stride, padding, dilation, groups, layer, IDENTITY)
-                node.inputs = x, weight, bias, None, None, None
         elif name == "conv_bias_act":
             args = op.bind(node.inputs)[0]
             stride, padding, dilation = map(_pair, args[6:9])
@@ -167,6 +210,13 @@ class _Recogniser:
 
 
 _POOL: Any = (None, None, [], [0], [1], False)  # The defaults of max_pool2d_with_indices.
+
+
+def _cast_like(value: Value, like: Value) -> list[Node]:
+    if value.spec.dtype == like.spec.dtype:
+        return []
+    result = value.like(dtype=like.spec.dtype, strides=dense_like(*value.spec[:2]))
+    return [Node(Copy(), (value,), (result,))]
 
 
 def _scales_channels(vector: Any, x: Any, node: Node) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedconv.backends.nodes import Kernel
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.ops import Call, Conv, Epilogue, Joined, LiveNorm
+from fusedconv.graph.ops import Call, Composite, Conv, Epilogue, Excite, Joined, LiveNorm
 from fusedconv.runtime import methods
 from fusedconv.runtime.models import check_model
 from fusedconv.runtime.planner import Executable
@@ -16,6 +16,7 @@ from fusedconv.runtime.prediction import predict
 from fusedconv.runtime.training import Training
 
 _ALONE = "nothing that can be fused has its output to itself"
+_NOT_A_NODE = "it is transposed and has groups, or it trains and is not a plain 2-D convolution"
 
 
 class Layer(NamedTuple):
@@ -151,6 +152,13 @@ def _convolutions(graph: Graph, kernels: Sequence[Kernel | None], prefix: str) -
         op, (name, time) = node.op, kernel[1:3] if kernel else (None, None)
         if type(op) is Conv:
             yield row(op, node, name, time)
+        elif type(op) is Composite:
+            words = tuple(str(part.op) for part in op.parts if type(part.op) is not Conv)
+            for conv in (part.op for part in op.parts if type(part.op) is Conv):
+                yield row(conv._replace(absorbed=conv.absorbed + words), None, name, time)
+        elif type(op) is Excite:
+            for layer in op.convolutions:
+                yield Layer(_join(prefix, layer or "?"), f"conv + {op}", None, name, time)
         elif type(op) is Joined:
             yield row(op.main, None, name, time)
             if op.shortcut:
@@ -158,8 +166,7 @@ def _convolutions(graph: Graph, kernels: Sequence[Kernel | None], prefix: str) -
             if op.follower:
                 yield row(op.follower, None, "inside the layer before it", None)
         elif type(op) is Call and op.name == "convolution" and node.layers:
-            reason = "only 2-D convolutions that are not transposed are fused"
-            yield Layer(_join(prefix, node.layers[0]), None, reason, name, None)
+            yield Layer(_join(prefix, node.layers[0]), None, _NOT_A_NODE, name, None)
 
 
 def _report_plan(prefix: str, method: str, plan: Executable) -> PlanReport:

@@ -97,7 +97,7 @@ class RangeCheck:
             weight, gamma, variance = (value and tensor_of(value, weights) for value in operands)
             if weight.is_cuda and torch.cuda.is_current_stream_capturing():
                 return False
-            largest = weight.abs().nan_to_num(0, 0).amax((1, 2, 3))
+            largest = weight.abs().nan_to_num(0, 0).flatten(1).amax(1)
             scaled = nodes.fold(Fold((eps,)), (largest, None, gamma, variance, None), 1)
             overflows = scaled.half().isinf() & scaled.isfinite()
             self._known[key] = not overflows.any(), [weights[value.root] for value in present]

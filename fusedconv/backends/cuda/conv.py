@@ -12,6 +12,7 @@ import torch
 from fusedconv.backends.cuda.cache_folder import default_folder
 from fusedconv.backends.cuda.choice import Choice
 from fusedconv.backends.cuda.tuning.disk_cache import DiskCache
+from fusedconv.backends.cuda.tuning.groups import GroupProblem, GroupSearch
 from fusedconv.backends.cuda.tuning.joined import JoinedSearch
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.cuda.tuning.tuner import Selection, Tuner
@@ -20,6 +21,8 @@ from fusedconv.torch_private import convolution_settings
 
 _log = logging.getLogger("fusedconv")
 _selecting = threading.RLock()
+Problem = ConvProblem | JoinedProblem | GroupProblem
+AnySearch = ConvSearch | JoinedSearch | GroupSearch
 Test = Callable[[Choice], bool]
 _forced: tuple[Test, Test] | None = None
 
@@ -29,7 +32,7 @@ def shared_tuner() -> Tuner:
     return Tuner(DiskCache(default_folder()))
 
 
-def conv(problem: ConvProblem | JoinedProblem, *operands: Any, tune: bool = False) -> Any:
+def conv(problem: Problem, *operands: Any, tune: bool = False) -> Any:
     settings = convolution_settings(problem.dtype, tune)
     selection = problem.runners.get(settings)
     if selection is None or _forced is not None:
@@ -37,22 +40,26 @@ def conv(problem: ConvProblem | JoinedProblem, *operands: Any, tune: bool = Fals
     return selection.runner(*operands)
 
 
-def select(problem: ConvProblem | JoinedProblem, device: torch.device, tune: bool) -> Selection:
+def select(problem: Problem, device: torch.device, tune: bool) -> Selection:
     """The way to run it under PyTorch's present settings. `tune` overrides `cudnn.benchmark`."""
     return _select(problem, Settings(*convolution_settings(problem.dtype, tune)), device)
 
 
+def _search(problem: Problem, settings: Settings) -> AnySearch:
+    if isinstance(problem, JoinedProblem):
+        return JoinedSearch(problem, settings, functools.partial(conv, tune=settings.tune))
+    if isinstance(problem, GroupProblem):
+        return GroupSearch(problem, settings)
+    return ConvSearch(problem, settings)
+
+
 def _select(
-    problem: ConvProblem | JoinedProblem, settings: Settings, device: torch.device
+    problem: Problem, settings: Settings, device: torch.device
 ) -> Selection:
     if _forced is None and settings in problem.runners:
         return problem.runners[settings]
     with _selecting, torch.cuda.device(device), torch.no_grad():
-        search = (
-            ConvSearch(problem, settings)
-            if isinstance(problem, ConvProblem)
-            else JoinedSearch(problem, settings, functools.partial(conv, tune=settings.tune))
-        )
+        search = _search(problem, settings)
         if _forced is not None:
             return _select_forced(search, _forced)
         if settings in problem.runners:
@@ -75,7 +82,7 @@ def _select(
         return selection
 
 
-def _select_forced(search: ConvSearch | JoinedSearch, tests: tuple[Test, Test]) -> Selection:
+def _select_forced(search: AnySearch, tests: tuple[Test, Test]) -> Selection:
     for accepts in tests:
         for choice in filter(accepts, search.candidates(exhaustive=True)):
             if (runner := search.build(choice)) is not None:

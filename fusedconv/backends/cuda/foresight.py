@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda import native, problems
+from fusedconv.backends.cuda import between, composed, native, problems
 from fusedconv.backends.cuda.choice import HALO, STEM
 from fusedconv.backends.cuda.jit.compiler import Variant, compile_ahead
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
@@ -25,10 +25,11 @@ from fusedconv.backends.cuda.kernels import (
 from fusedconv.backends.cuda.kernels.channel_pass import extent_from
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
-from fusedconv.backends.cuda.tuning import joined, runners
+from fusedconv.backends.cuda.tuning import groups, joined, runners, search
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.problem import DATA_GRAD, ConvProblem
-from fusedconv.graph import ops
+from fusedconv.graph import operators, ops
+from fusedconv.graph.composite import Group
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.values import TensorSpec
 
@@ -42,10 +43,13 @@ def _epilogue(gpu: Gpu, y: TensorSpec, activation: Any, others: Any, gates: bool
 
 
 def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launcher | Convolution]:
-    if p.has_epilogue:
+    if runners.needs_slice_pass(p):
+        kernel = runners.SlicePass(p, gpu).kernel
+        yield kernel.launcher((True,) * kernel.operand_count)
+    elif p.has_epilogue:
         yield _epilogue(gpu, p.result, p.activation, p.specs[2:], p.mask_gates)
     is_thin = p.direction != DATA_GRAD and p.x.shape[1] < images.PADDED_CHANNELS
-    if is_thin and p.channels_last and p.dtype != torch.float64:
+    if is_thin and p.channels_last and len(p.stride) == 2 and p.dtype != torch.float64:
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
     if (tune or p.has_epilogue) and (mirror := runners.mirror_of(p)):
         yield weights.mirroring_launcher(gpu, p.weight, p.dtype)
@@ -53,6 +57,14 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     for choice in candidates.choices(gpu, p):
         if tune or choice.kind in (STEM, HALO):
             yield Convolution(gpu, p, choice)
+    if tune and (choices := search.composed_choices(gpu, p)):
+        conv: Any = composed.of_problem(p)[0]
+        yield Launcher(gpu, [conv.launch(gpu, choice) for choice in choices])
+
+
+def _between(gpu: Gpu, group: Group, results: Any) -> Iterator[Launcher]:
+    if bound := between.bind(gpu, group, results):
+        yield Launcher(gpu, [bound.launch])
 
 
 def _live_norm(gpu: Gpu, node: Node, op: ops.LiveNorm) -> Iterator[Launcher]:
@@ -92,6 +104,8 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
         ]
     elif type(op) is ops.MaxPool and images.suits_pool(specs[0], op.window):
         yield images.pool_launcher(gpu, specs[0], op.window, any(node.results[1:]))
+    elif isinstance(op, between.OPS) or (type(op) is ops.Call and op.name in operators.SAMPLINGS):
+        yield from _between(gpu, Group(None, node, None, None), node.results[:1])
     elif type(op) is ops.MaxPoolGrad and specs[1].dtype == torch.uint8:
         yield images.pool_gradient_launcher(gpu, node.result.spec, op.window)
     elif type(op) is ops.Folds:
@@ -99,10 +113,16 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
 
 
 def launches_of_graph(
-    gpu: Gpu, graph: Graph, tune: bool, joinable: Iterable[tuple[Any, ...]] = ()
+    gpu: Gpu, graph: Graph, tune: bool, joinable: Iterable[Any] = (), composable: Iterable[Any] = ()
 ) -> Iterator[Launcher | Convolution]:
-    """`joinable` has the groups of nodes that may become one. See `passes.joining`."""
-    seen = set()
+    """The last two have the nodes that may become one. See `passes.joining` and `composition`."""
+    seen: set[Any] = set()
+    for group, stored in composable:
+        if type(group.core.op) is not ops.Conv:
+            yield from _between(gpu, group, stored)
+        elif (whole := groups.group_problem(group, stored, None)) not in seen:
+            seen.add(whole)
+            yield Launcher(gpu, list(whole.launches(gpu)))
     for node in graph.nodes:
         if type(node.op) is ops.Conv:  # A network repeats its layers.
             if (problem := problems.problem_of(node)) in seen:
@@ -128,7 +148,7 @@ def _sightings(*outline: Any) -> Iterator[int]:
     return itertools.count()
 
 
-def start_compiling(tune: bool, graph: Graph, joinable: Iterable[tuple[Any, ...]] = ()) -> None:
+def start_compiling(tune: bool, graph: Graph, *neighbours: Iterable[Any]) -> None:
     """`tune` overrides `cudnn.benchmark`."""
     if graph.device.type != "cuda" or not native.kernels[graph.device.index]:
         return
@@ -136,5 +156,5 @@ def start_compiling(tune: bool, graph: Graph, joinable: Iterable[tuple[Any, ...]
     outline = ((str(n.op), n.layers, *(v.spec.dtype for v in n.results if v)) for n in graph.nodes)
     # At another size it asks for much the same kernels, and a new size should be quick.
     if next(_sightings(gpu, tune, *outline)) == 0:
-        for found in launches_of_graph(gpu, graph, tune, joinable):
+        for found in launches_of_graph(gpu, graph, tune, *neighbours):
             compile_ahead(_variants(found), gpu.capability)

@@ -170,9 +170,13 @@ def empty(
     return torch.empty_strided(shape, strides, dtype=dtype, device=torch.device("cuda", device))
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def runs_on(device: torch.device) -> bool:
     """Whether both the kernels and cuDNN's plans do."""
-    return device.type == "cuda" and bool(kernels[device.index] and cudnn[device.index])
+    return is_gpu(device) and bool(kernels[device.index] and cudnn[device.index])
 
 
 def has_kernels(x: torch.Tensor) -> bool:

@@ -8,25 +8,27 @@ import torch
 from torch import Tensor
 
 from fusedconv.backends import gradient_nodes as plain
-from fusedconv.backends.cuda import conv, native
-from fusedconv.backends.cuda.choice import FOLLOWER, POOL, SHORTCUT, TORCH
+from fusedconv.backends.cuda import between, composed, conv, native
+from fusedconv.backends.cuda.choice import APART, FOLLOWER, POOL, SHORTCUT, SPLIT, TORCH
 from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm, elementwise, images, weights
 from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
+from fusedconv.backends.cuda.operands import Bound, BoundRunner
 from fusedconv.backends.cuda.problems import (
     forward_problem,
     joined_problem_of,
     problem_of,
     specs_of,
 )
-from fusedconv.backends.cuda.tuning import joined
-from fusedconv.backends.nodes import Kernel
+from fusedconv.backends.cuda.tuning import groups, joined
+from fusedconv.backends.nodes import Kernel, apart
 from fusedconv.backends.problem import ConvProblem
-from fusedconv.graph import ops
+from fusedconv.graph import operators, ops
+from fusedconv.graph.composite import Group, group_of, parts_of
 from fusedconv.graph.graph import Node
-from fusedconv.graph.layout import dense_strides
-from fusedconv.graph.values import TensorSpec, describe
+from fusedconv.graph.layout import dense_strides, pitch_of, pitched_strides
+from fusedconv.graph.values import TensorSpec, Value, describe
 
 
 def _gpu(node: Node) -> Gpu:
@@ -36,7 +38,7 @@ def _gpu(node: Node) -> Gpu:
 def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[Any, Any, Any, Any]:
     """Measures whether one kernel beats its parts. See `passes.joining.Choose`."""
     device = main.result.spec.device
-    if device.type != "cuda":  # The reference gains nothing, but then runs the plan that a GPU may.
+    if not native.is_gpu(device):  # The reference gains nothing, but then runs what a GPU may.
         return None, shortcut, follower, pool
     if native.runs_on(device):
         problem = joined_problem_of(main, shortcut, follower, pool)
@@ -46,6 +48,29 @@ def choose_joins(main: Node, shortcut: Any, follower: Any, pool: Any) -> tuple[A
             kept = [node if selection.choice.joins & bit else None for node, bit in pairs]
             return selection, kept[0], kept[1], kept[2]
     return None, None, None, None
+
+
+def _tuned_kernel_for(node: Node) -> Kernel:
+    return kernel_for(node, tune=True)
+
+
+def choose_parts(group: Group, stored: Callable[[Group], list[Value]]) -> tuple[Any, Group]:
+    """Which neighbours a node's kernel takes in. See `passes.composition.Choose`."""
+    device, alone = group.core.result.spec.device, Group(None, group.core, None, None)
+    if not native.is_gpu(device):  # The reference gains nothing, but then runs what a GPU may.
+        return None, group
+    if type(group.core.op) is not ops.Conv:
+        parts = group._replace(moments=None), group._replace(prologue=None, moments=None)
+        runnable = (part for part in parts if between.bind(_gpu(group.core), part, stored(part)))
+        return None, next(runnable, alone) if native.kernels[device.index] else alone
+    problem = groups.group_problem(group, stored(group), _tuned_kernel_for)
+    if not (native.runs_on(device) and any(problem.choices(_gpu(group.core)))):
+        return None, alone
+    selection = conv.select(problem, device, tune=True)
+    if group.moments and selection.runner.moments:
+        group.moments.result.spec = selection.runner.moments
+    is_apart = selection.choice.kind == APART
+    return selection, alone if is_apart else groups.taken(group, selection.choice.joins)
 
 
 def moments_of(tune: bool, node: Node) -> TensorSpec | None:
@@ -60,13 +85,16 @@ def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> K
     if not native.runs_on(problem.x.device):
         return None
     runner, choice, _, microseconds = conv.select(problem, problem.x.device, tune)
-    copied = problem.result.count * problem.dtype.itemsize if choice.kind == TORCH else 0
+    is_copied = choice.kind == TORCH or (choice.kind == SPLIT and problem.pitch)
+    copied = problem.result.count * problem.dtype.itemsize if is_copied else 0
     scratch = runner.workspace_bytes + copied  # type: ignore[attr-defined]
     return Kernel(functools.partial(run, runner), str(choice), microseconds, True, scratch)
 
 
 def _conv(node: Node, op: ops.Conv, tune: bool) -> Kernel | None:
     def run(runner: Any, operands: list[Any], places: list[Any]) -> Any:
+        if op.is_transposed:
+            operands = [operands[0], operands[1].transpose(0, 1), *operands[2:]]
         if len(places) > 1 and places[1] is not None:
             return runner(*operands, into=places[0], next_into=places[1])
         return runner(*operands, into=places[0])
@@ -91,7 +119,8 @@ def _weight_grad(node: Node, op: ops.WeightGrad, tune: bool) -> Kernel | None:
 def _joined(node: Node, op: ops.Joined, tune: bool) -> Kernel:
     x, weight, bias, other, shortcut_weight, next_weight, next_bias = specs_of(node)
     shape = x.shape[0], weight.shape[0], *op.size
-    y = node.result.spec._replace(shape=shape, strides=dense_strides(shape, True))
+    strides = pitched_strides(shape, pitch_of(*node.result.spec[:2]) or shape[1])
+    y = node.result.spec._replace(shape=shape, strides=strides)
     main = forward_problem(op.main, (x, weight, bias, None, y if op.shortcut else other, None), y)
     shortcut = follower = None
     if op.shortcut:
@@ -108,6 +137,34 @@ def _joined(node: Node, op: ops.Joined, tune: bool) -> Kernel:
         )
 
     return Kernel(run, str(choice), microseconds, True)
+
+
+def _kernel_of(node: Node, bound: Bound, *description: Any) -> Kernel:
+    runner = BoundRunner(_gpu(node), bound, node.inputs, node.results)
+    name = bound.launch.variant.kernel.partition("<")[0].rpartition("::")[2].replace("_", " ")
+    return Kernel(runner, *(description or (name,)), needs_places=True)
+
+
+def _between(node: Node, op: Any, tune: bool) -> Kernel | None:
+    bound = between.bind(_gpu(node), Group(None, node, None, None), node.results)
+    return bound and _kernel_of(node, bound)
+
+
+def _call(node: Node, op: ops.Call, tune: bool) -> Kernel | None:
+    return _between(node, op, tune) if op.name in operators.SAMPLINGS else None
+
+
+def _composite(node: Node, op: ops.Composite, tune: bool) -> Kernel:
+    """A later pass may have copied an input, after which the kernel might not take it."""
+    group, gpu = group_of(parts_of(node)), _gpu(node)
+    if type(group.core.op) is not ops.Conv:
+        if bound := between.bind(gpu, group, node.results):
+            return _kernel_of(node, bound)
+    elif op.choice and (fused := composed.of_group(group, node.results)):
+        _, choice, _, microseconds = op.choice
+        if fused.can_run(gpu, choice):
+            return _kernel_of(node, fused.bind(gpu, choice), str(choice), microseconds)
+    return apart(node, functools.partial(kernel_for, tune=tune))
 
 
 def _epilogue(node: Node, op: ops.Epilogue, tune: bool) -> Kernel:
@@ -172,6 +229,9 @@ def _max_pool(node: Node, op: ops.MaxPool, tune: bool) -> Kernel | None:
         images.max_pool(x, op.window, *places)
         return places
 
+    x, y = node.inputs[0].spec, node.result.spec
+    if taps is None and (pitch_of(*x[:2]), pitch_of(*y[:2])) != (x.shape[1], y.shape[1]):
+        return _between(node, op, tune)
     is_ours = taps is None or taps.spec.dtype == torch.uint8
     return Kernel(run, "max pool kernel", needs_places=True) if is_ours else None
 
@@ -192,8 +252,11 @@ def _folds(node: Node, op: ops.Folds, tune: bool) -> Kernel:
 
 # Each returns None for a node that it leaves to PyTorch.
 _BUILDERS: dict[type, Callable[..., Kernel | None]] = {
+    **dict.fromkeys(between.OPS, _between),
     ops.Conv: _conv,
     ops.Joined: _joined,
+    ops.Composite: _composite,
+    ops.Call: _call,
     ops.Epilogue: _epilogue,
     ops.Pointwise: _pointwise,
     ops.LiveNorm: _live_norm,
@@ -211,9 +274,9 @@ _BUILDERS: dict[type, Callable[..., Kernel | None]] = {
 def kernel_for(node: Node, tune: bool) -> Kernel:
     """For a node on any device. `tune` overrides `cudnn.benchmark`."""
     kernel = None
-    if build := _BUILDERS.get(type(node.op)):
+    if (build := _BUILDERS.get(type(node.op))) and any(node.inputs):
         device = next(filter(None, node.inputs)).spec.device
-        if device.type == "cuda" and native.kernels[device.index]:
+        if native.is_gpu(device) and native.kernels[device.index]:
             kernel = build(node, node.op, tune)
     otherwise = plain.kernel_for(node)
     if kernel is None:

@@ -1,15 +1,16 @@
 """Brings operands into the dtype, order and alignment that a plan or a kernel needs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.problem import ConvProblem
 from fusedconv.graph.layout import dense_strides, pitched_strides, same_order
-from fusedconv.graph.values import TensorSpec
+from fusedconv.graph.values import TensorSpec, Value
 
 Specs = Sequence[TensorSpec | None]
 _ALIGNMENT = 16
@@ -76,3 +77,30 @@ class Conformer:
                     copies.append(operands[i].as_strided((wanted.span,), (1,)).clone())
                 addresses[i] = copies[-1].data_ptr()
         return addresses, copies
+
+
+class Bound(NamedTuple):
+    """A launch, and the values whose addresses it takes. `wanted` is as for `Conformer`."""
+
+    launch: Launch
+    operands: Sequence[Value | None]
+    wanted: Specs
+    results: Sequence[Value]
+
+
+class BoundRunner:
+    """Takes a tensor for each of the `inputs`, and a place for each of the `results`."""
+
+    def __init__(
+        self, gpu: Gpu, bound: Bound, inputs: Sequence[Value | None], results: Sequence[Value]
+    ) -> None:
+        self.launcher = Launcher(gpu, [bound.launch])
+        self._operands = [inputs.index(value) for value in bound.operands]
+        self._results = [results.index(value) for value in bound.results]
+        given = [value and value.spec for value in bound.operands]
+        self._addresses = Conformer(given, bound.wanted).addresses
+
+    def __call__(self, operands: Sequence[Any], places: list[Any]) -> list[Any]:
+        addresses, _copies = self._addresses([operands[i] for i in self._operands])
+        self.launcher.launch(addresses + [places[i].data_ptr() for i in self._results])
+        return places

@@ -122,10 +122,10 @@ class PointwiseRunner:
         operands: tuple[TensorSpec, ...],
         results: tuple[TensorSpec, ...],
     ) -> None:
-        self._count = len(operands)
+        self.operand_count = len(operands)
         self.launcher = functools.cache(functools.partial(launcher_for, gpu, op, operands, results))
 
     def __call__(self, operands: list[Any], places: list[Any]) -> list[Any]:
         given = addresses(*operands, *places)
-        self.launcher(tuple([address % 16 == 0 for address in given[: self._count]])).launch(given)
+        self.launcher(tuple([address % 16 == 0 for address in given[: self.operand_count]])).launch(given)
         return places

@@ -1,21 +1,24 @@
 """Turns a choice into a callable that takes a problem's six operands and returns its result.
 
-It also takes `into`, dense and aligned memory for the result, which may yet come back elsewhere.
+It also takes `into`, aligned memory that lies as the result does, which may yet come back elsewhere.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from fusedconv.backends import reference
-from fusedconv.backends.cuda.choice import FUSED, OWN, TORCH, Choice
+from fusedconv.backends import pointwise, reference
+from fusedconv.backends.cuda import composed
+from fusedconv.backends.cuda.choice import COMPOSED, FUSED, OWN, TORCH, Choice
 from fusedconv.backends.cuda.cudnn.plans import CudnnRunner
+from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
 from fusedconv.backends.cuda.kernels import elementwise, weights
 from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
-from fusedconv.backends.cuda.native import empty
+from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
+from fusedconv.backends.cuda.native import empty, or_else
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
 from fusedconv.graph.layout import dense_strides, restrided
 
@@ -36,7 +39,7 @@ class SplitRunner:
 
     def __init__(self, problem: ConvProblem, choice: Choice) -> None:
         # A copy, because a problem owns its runners and a cycle would delay freeing their plans.
-        bare = problem.without_epilogue()
+        bare = problem.without_epilogue(pitch=0)
         self._activation = problem.activation if problem.has_epilogue else None
         self._gates, self._strides = problem.mask_gates, problem.result.strides
         self._place = problem.result if problem.is_placed else None
@@ -45,9 +48,12 @@ class SplitRunner:
         if choice.kind != TORCH:
             self._convolve = CudnnRunner(bare, choice)
             self.workspace_bytes = self._convolve.workspace_bytes
+        self._on_slices = SlicePass(problem) if needs_slice_pass(problem) else None
 
     def __call__(self, x: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
         into = self._place.empty() if into is None and self._place else into
+        if self._on_slices:
+            return self._on_slices(self._convolve(x, weight, *[None] * 4, into=None), epilogue, into)
         bare = self._convolve(x, weight, None, None, None, None, into=into)
         if into is None:
             into = bare = restrided(bare, self._strides)
@@ -58,14 +64,36 @@ class SplitRunner:
         )  # type: ignore[misc]
 
 
+def needs_slice_pass(p: ConvProblem) -> bool:
+    return p.is_placed and bool(p.pitch or p.residual_pitch != p.out_shape[1])
+
+
+class SlicePass:
+    """The epilogue as a pointwise kernel, since the epilogue kernel takes no slices."""
+
+    def __init__(self, p: ConvProblem, gpu: Gpu | None = None) -> None:
+        inputs, y, builder = composed.own_epilogue(p)
+        op, operands, results = builder.fusion([y])
+        self._sums = p.without_epilogue(pitch=0).result
+        self._others = [inputs.index(value) - 2 for value in builder.operands]
+        specs = (self._sums, *operands), results
+        self.kernel = PointwiseRunner(gpu or gpu_of(p.x.device.index), op, *specs)
+        self._run = or_else(functools.partial(pointwise.run, op))(self.kernel)
+
+    def __call__(self, sums: Tensor, epilogue: Sequence[Any], into: Tensor) -> Tensor:
+        operands = [restrided(sums, self._sums.strides), *(epilogue[i] for i in self._others)]
+        return self._run(operands, [into])[0]
+
+
 def mirror_of(p: ConvProblem) -> ConvProblem | None:
     """The forward convolution that computes this data gradient, if there is one."""
+    if not (p.direction == DATA_GRAD and p.stride == (1, 1) and p.groups == 1 and p.channels_last):
+        return None
     k, c, *window = p.weight.shape
     rows, columns = (
         d * (r - 1) - pad for r, d, pad in zip(window, p.dilation, p.padding, strict=True)
     )
-    is_plain = p.direction == DATA_GRAD and p.stride == (1, 1) and p.groups == 1
-    if not is_plain or not p.channels_last or min(rows, columns) < 0:
+    if min(rows, columns) < 0 or p.is_transposed:
         return None
     shape = (c, k, *window)
     weight = p.weight._replace(shape=shape, strides=dense_strides(shape, True), dtype=p.dtype)
@@ -87,4 +115,6 @@ class MirroredRunner:
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:
     if choice.kind in OWN:
         return HopperRunner(problem, choice)
+    if choice.kind in COMPOSED:
+        return composed.ComposedRunner(gpu_of(problem.x.device.index), problem, choice)
     return (CudnnRunner if choice.kind == FUSED else SplitRunner)(problem, choice)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from fusedconv.backends.cuda import native
-from fusedconv.backends.cuda.choice import FUSED, HALO, OWN, SPLIT, STEM, TORCH, Choice
+from fusedconv.backends.cuda import composed, native
+from fusedconv.backends.cuda.choice import COMPOSED, FUSED, HALO, OWN, PATCH, SPLIT, STEM, TORCH, Choice
 from fusedconv.backends.cuda.cudnn import gate
 from fusedconv.backends.cuda.cudnn.plans import describe_graph
 from fusedconv.backends.cuda.jit.compiler import compile_ahead
-from fusedconv.backends.cuda.jit.launch import gpu_of
+from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm, images
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
@@ -29,6 +29,8 @@ _HALF = (torch.float16, torch.bfloat16)
 _MOST_COMPILED = 15
 _MOST_SPLIT = 8  # Beside precompiled fused plans, a second pass wins only on odd channel counts.
 _MOST_MIRRORED = 24
+_MOST_BESIDE_COMPOSED = 8  # Of each kind of cuDNN's plans, where a kernel of ours does it all.
+_MOST_WITH_COPIES = 3  # Where cuDNN also has plans that need no dense copy of a slice.
 _FEWEST_ELEMENTS_TO_COMPILE = 2**22  # Below this, the pass that compiling saves takes under 5 µs.
 _FREE_WORKSPACE_BYTES = 32 * 2**20
 
@@ -52,17 +54,28 @@ def _environment(device: int) -> str:
     )
 
 
-def _form(spec: TensorSpec | None) -> str:
+def _form(spec: TensorSpec | None, rank: int) -> str:
     """A tensor's dtype and layout without its size."""
     if spec is None:
         return "-"
     layouts = [
         name
         for name, channels_last in (("nchw", False), ("nhwc", True))
-        if len(spec.shape) == 4
+        if len(spec.shape) == rank
         and same_order(spec.shape, spec.strides, dense_strides(spec.shape, channels_last))
     ]
     return ":".join([str(spec.dtype).removeprefix("torch."), *layouts])
+
+
+def composed_choices(gpu: Gpu, p: ConvProblem) -> list[Choice]:
+    """Those that are worth compiling and timing."""
+    kinds = {choice.kind for choice in candidates.choices(gpu, p)}
+    # The wide kernel loads each pixel for each tap, which few filters do not repay.
+    is_narrow = p.out_shape[1] == 64 and math.prod(p.weight.shape[2:]) > 1 and p.stride == (1, 1)
+    if kinds and not (is_narrow and kinds.isdisjoint((HALO, STEM))):
+        return []
+    conv, _ = composed.of_problem(p)
+    return [c for c in conv.choices(gpu) if c.kind == PATCH or not kinds] if conv else []
 
 
 class ConvSearch:
@@ -70,23 +83,28 @@ class ConvSearch:
         p = self._problem = problem
         self._settings, self._gpu = settings, gpu_of(p.x.device.index)
         self._cudnn = native.cudnn[p.x.device.index]
+        forms = " ".join(_form(spec, len(p.out_shape)) for spec in p.specs)
         self.family = (
-            f"{_environment(p.x.device.index)}; {' '.join(map(_form, p.specs))} -> {p.dtype} "
+            f"{_environment(p.x.device.index)}; {forms} -> {p.dtype} "
             f"channels_last={p.channels_last} weight={p.filter_shape} stride={p.stride} "
             f"padding={p.padding} dilation={p.dilation} groups={p.groups} {tuple(p.activation)} "
             f"direction={p.direction} gates={p.mask_gates} feeds_norm={p.feeds_norm} "
             f"tf32={settings.tf32} deterministic={settings.deterministic}"
         )
         self.family += " placed" if p.is_placed and not p.has_epilogue else ""
+        self.family += f" padding_after={p.padding_after}" if p.padding_after else ""
+        self.family += f" pitches={p.x_pitch, p.residual_pitch, p.pitch}" if p.has_slices else ""
         self.key = f"{self.family} x={p.x.shape} y={p.out_shape}"
         self.size = math.prod(p.weight.shape if p.direction == WEIGHT_GRAD else p.out_shape)
 
     def __str__(self) -> str:
         p = self._problem
-        n, c, h, w = p.out_shape if p.direction == DATA_GRAD else p.x.shape
-        k, _, r, s = p.filter_shape
+        is_gradient = p.direction == DATA_GRAD and not p.is_transposed
+        (n, c, *sides), (k, _, *window) = p.out_shape if is_gradient else p.x.shape, p.filter_shape
         what = ("", "data gradient of a ", "weight gradient of a ")[p.direction]
-        return f"{what}{r}x{s} convolution, {c} -> {k} channels, on {n} x {h}x{w}"
+        what, k = ("transposed ", p.out_shape[1]) if p.is_transposed else (what, k)
+        size, taps = ("x".join(map(str, each)) for each in (sides, window))
+        return f"{what}{taps} convolution, {c} -> {k} channels, on {n} x {size}"
 
     @property
     def suits_cudnn(self) -> bool:
@@ -94,7 +112,7 @@ class ConvSearch:
         return (
             self._settings.cudnn_enabled
             and p.dtype != torch.float64
-            and max(p.element_counts) < 2**31
+            and max(*p.element_counts, p.result.span) < 2**31
             and max(*p.x.shape, *p.out_shape, *p.stride, *p.padding, *p.dilation) < 2**16
         )
 
@@ -103,7 +121,7 @@ class ConvSearch:
         p, activation = self._problem, self._problem.activation
         return (
             activation.kind.in_cudnn
-            and (p.direction == FORWARD or not p.has_epilogue)
+            and (p.direction == FORWARD or p.is_transposed or not p.has_epilogue)
             and not p.mask_gates
             and (activation.gain, activation.clamp) == (1, None)
             and (p.residual is None or p.residual.dtype == p.dtype)
@@ -113,11 +131,15 @@ class ConvSearch:
     def _can_pad(self) -> bool:
         p = self._problem
         is_thin = p.direction != DATA_GRAD and p.x.shape[1] < images.PADDED_CHANNELS
-        return is_thin and p.channels_last and p.groups == 1
+        return is_thin and p.channels_last and p.groups == 1 and len(p.stride) == 2
 
     @functools.cached_property
     def _own(self) -> list[Choice]:
         return list(candidates.choices(self._gpu, self._problem)) if self.suits_cudnn else []
+
+    @functools.cached_property
+    def _composed(self) -> list[Choice]:
+        return composed_choices(self._gpu, self._problem) if self.suits_cudnn else []
 
     @functools.cached_property
     def _mirror(self) -> "ConvSearch | None":
@@ -135,10 +157,10 @@ class ConvSearch:
         major, _ = torch.cuda.get_device_capability(p.x.device)
         return gate.crashes(engine, p.direction == FORWARD, major, gate.cudnn_version() or 0)
 
-    def _engines(self, kind: str, padded: bool) -> list[Choice]:
+    def _engines(self, kind: str, padded: bool, pitched: bool = False) -> list[Choice]:
         """cuDNN's suggestions in its order, less those that the settings or accuracy rule out."""
         p, settings = self._problem, self._settings
-        graph = describe_graph(p if kind == FUSED else p.without_epilogue(), padded)
+        graph = describe_graph(p if kind == FUSED else p.without_epilogue(pitch=0), padded, pitched)
         # PyTorch avoids this engine too: it returns wrong results there.
         is_bare = p.direction == FORWARD and (kind == SPLIT or not p.has_epilogue)
         is_affected = is_bare and 90800 <= (gate.cudnn_version() or 0) < 91600
@@ -155,10 +177,19 @@ class ConvSearch:
             and config.engine != faulty
             and not self._crashes(config.engine)
         )
-        return list(dict.fromkeys(choices))
+        return [choice._replace(pitched=pitched) for choice in dict.fromkeys(choices)]
 
     def _precompiled(self, kind: str, padded: bool) -> list[Choice]:
         return [choice for choice in self._engines(kind, padded) if not choice.compiled]
+
+    def _plans(self, kind: str, padded: bool) -> list[Choice]:
+        """Also those that take slices where they lie, which only a trial can vouch for."""
+        p, dense = self._problem, self._engines(kind, padded)
+        has_slices = p.has_slices if kind == FUSED else p.x_pitch != p.x.shape[1]
+        pitched = self._engines(kind, padded, pitched=True) if has_slices else []
+        is_served = any(not choice.compiled for choice in pitched)
+        few = _MOST_BESIDE_COMPOSED if self._composed and not self._own else None
+        return pitched[:few] + dense[: _MOST_WITH_COPIES if is_served else few]
 
     def guesses(self) -> Iterator[Choice]:
         """Our kernels for the layers they are made for, then cuDNN's first, then PyTorch's."""
@@ -179,19 +210,24 @@ class ConvSearch:
 
     def candidates(self, exhaustive: bool = False) -> Iterator[Choice]:
         """Without `exhaustive`, compiles only where that can pay."""
-        ours = (Convolution(self._gpu, self._problem, choice).variant for choice in self._own)
-        compile_ahead(ours, self._gpu.capability)
+        gpu, p = self._gpu, self._problem
+        conv = composed.of_problem(p)[0] if self._composed else None
+        ours = [Convolution(gpu, p, choice).variant for choice in self._own]
+        ours += [conv.launch(gpu, choice).variant for choice in self._composed] if conv else []
+        compile_ahead(ours, gpu.capability)
         yield Choice(TORCH)
         if not self.suits_cudnn:
             return
-        yield from self._own
+        yield from self._own + self._composed
+        may_win = self.size >= _FEWEST_ELEMENTS_TO_COMPILE and not self._composed
         for padded in (True, False) if self._can_pad else (False,):
-            fused = self._engines(FUSED, padded) if self._can_fuse else []
+            fused = self._plans(FUSED, padded) if self._can_fuse else []
             precompiled = [choice for choice in fused if not choice.compiled]
             yield from precompiled
-            if self._problem.has_epilogue:
-                yield from self._precompiled(SPLIT, padded)[: _MOST_SPLIT if precompiled else None]
-            if exhaustive or (not precompiled and self.size >= _FEWEST_ELEMENTS_TO_COMPILE):
+            if p.has_epilogue or p.pitch:
+                split = [choice for choice in self._plans(SPLIT, padded) if not choice.compiled]
+                yield from split[: _MOST_SPLIT if precompiled else None]
+            if exhaustive or (may_win and not precompiled):
                 yield from [choice for choice in fused if choice.compiled][:_MOST_COMPILED]
         if self._mirror:
             yield from itertools.islice(self._mirrored(self._mirror.candidates()), _MOST_MIRRORED)
@@ -206,6 +242,10 @@ class ConvSearch:
             return None
         if choice.kind in OWN and choice not in self._own:
             return None
+        if choice.kind in COMPOSED:
+            conv, _ = composed.of_problem(self._problem)
+            if not (conv and conv.can_run(self._gpu, choice)):
+                return None
         try:
             runner = runners.build_runner(self._problem, choice)
         except (self._cudnn.Unsupported, native.KernelFailure):
@@ -227,4 +267,4 @@ class ConvSearch:
         precision = 2**-10 if self._settings.tf32 else max(torch.finfo(p.dtype).eps, 2**-16)
         trusted = runners.build_runner(p, Choice(TORCH))
         sequel = batch_norm.take_statistics if p.feeds_norm else None
-        return Trial(p, p.specs, deviations_of(p), trusted, 2 * precision, sequel)
+        return Trial(p, p.specs, deviations_of(p), trusted, 2 * precision, sequel, writes_slice=bool(p.pitch))

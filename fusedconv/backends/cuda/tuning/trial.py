@@ -43,9 +43,10 @@ def deviations_of(p: ConvProblem) -> list[float]:
 
 
 class Trial:
-    """`problem` is the one that reads the first operand.
+    """`problem` is the one that reads the operand at the position `image`.
 
-    `sequel` takes what a runner returns and gives the result. Its time counts as the runner's.
+    `sequel` takes what a runner returns and gives the result. Its time counts as the runner's. That
+    of `comparable`, which does the same for a runner with any epilogue, does not.
     """
 
     def __init__(
@@ -56,11 +57,15 @@ class Trial:
         trusted: Runner,
         tolerance: float,
         sequel: Runner | None = None,
+        image: int = 0,
+        comparable: Runner | None = None,
+        writes_slice: bool = False,
     ) -> None:
-        self._sequel = sequel
+        self._sequel, self._image, self._comparable = sequel, image, comparable
+        self._writes_slice = writes_slice
         self._problem, self._trusted, self._tolerance = problem, trusted, tolerance
         self._unsupported = native.cudnn[problem.x.device.index].Unsupported
-        self._large = min(200 / deviations[1], 10_000)
+        self._large = min(200 / deviations_of(problem)[1], 10_000)
         generator = torch.Generator(problem.x.device).manual_seed(0)
         self._operands = [
             spec and _noise(spec, deviation, generator)
@@ -102,17 +107,18 @@ class Trial:
 
         Some fused ReLUs turn NaN into 0, and an activation may overflow or saturate wrongly.
         """
-        p, x = self._problem, self._operands[0]
+        p, x = self._problem, self._operands[self._image]
         assert isinstance(x, Tensor)
         # The first pixel that a strided convolution does not step over.
-        row, column = (
+        pixel = tuple(
             min(padding if p.direction == DATA_GRAD else -padding % stride, size - 1)
             for padding, stride, size in zip(p.padding, p.stride, p.x.shape[2:], strict=True)
         )
         results = []
         for value in (math.nan, math.inf, self._large, 1):
-            x[0, 0, row, column].fill_(value)
+            x[0, 0, *pixel].fill_(value)
             outputs = self._run(runner)
+            outputs = self._comparable(outputs) if self._comparable else outputs
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
             results.append(torch.cat([y[:: max(len(y) - 1, 1)].flatten() for y in outputs]))
         return torch.stack(results).float()
@@ -121,12 +127,21 @@ class Trial:
     def _expected(self) -> Tensor:
         return self._results(self._trusted)
 
+    def _spares_neighbours(self, runner: Runner) -> bool:
+        """Whether it leaves the channels beside its slice alone."""
+        p, (images, channels, *sides) = self._problem, self._problem.out_shape
+        whole = torch.ones(images, *sides, p.pitch, dtype=p.dtype, device=p.x.device).movedim(-1, 1)
+        runner(*self._operands, into=whole[:, :channels])
+        return bool((whole[:, channels:] == 1).all())
+
     def is_correct(self, runner: Runner) -> bool:
         try:
+            if self._writes_slice and not self._spares_neighbours(runner):
+                return False
             actual = self._results(runner)
         except self._unsupported:
             return False
-        saturates = self._problem.activation not in (IDENTITY, RELU)
+        saturates = bool(self._comparable) or self._problem.activation not in (IDENTITY, RELU)
         return agree(actual, self._expected, self._tolerance, saturates)
 
 

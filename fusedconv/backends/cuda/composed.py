@@ -1,0 +1,151 @@
+"""Convolutions on the kernels that take any prologue and epilogue: their choices and operands."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedconv.backends.cuda.choice import DEPTHWISE, GENERAL, IMAGE, PATCH, Choice
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch
+from fusedconv.backends.cuda.kernels import depthwise, first_layer
+from fusedconv.backends.cuda.kernels.fused_expression import LANES
+from fusedconv.backends.cuda.kernels.hopper import general
+from fusedconv.backends.cuda.operands import Bound, BoundRunner, pitched_specs
+from fusedconv.backends.cuda.problems import problem_of
+from fusedconv.backends.fusions import FusionBuilder, prologue_of
+from fusedconv.backends.problem import FORWARD, ConvProblem, FusedConv, Fusion
+from fusedconv.graph.composite import Group
+from fusedconv.graph.values import TensorSpec, Value
+
+_MODULES: dict[str, Any] = {
+    GENERAL: general,
+    PATCH: general,
+    DEPTHWISE: depthwise,
+    IMAGE: first_layer,
+}
+
+
+class ComposedConv(NamedTuple):
+    """A problem, and the values that its kernel's addresses belong to."""
+
+    p: FusedConv
+    operands: list[Value]
+    wanted: list[TensorSpec | None]  # None for an operand that is taken as it comes.
+    results: list[Value]
+
+    def choices(self, gpu: Gpu) -> Iterator[Choice]:
+        """The few that should be fastest."""
+        for module in dict.fromkeys(_MODULES.values()):
+            yield from module.choices(gpu, self.p)
+
+    def can_run(self, gpu: Gpu, choice: Choice) -> bool:
+        """Also for a choice that was made for another size."""
+        if _MODULES.get(choice.kind) is general:
+            return general.can_run(gpu, self.p, choice)
+        return choice._replace(joins=0) in self.choices(gpu)
+
+    def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
+        images, channels = self.p.out_shape[:2]
+        parts = _MODULES[choice.kind].moment_parts(gpu, self.p, choice)
+        strides = images * parts * channels, parts * channels, channels, 1
+        shape = self.p.powers, images, parts, channels
+        return TensorSpec(shape, strides, torch.float64, self.p.x.device)
+
+    def launch(self, gpu: Gpu, choice: Choice) -> Launch:
+        return _MODULES[choice.kind].launch(gpu, self.p, choice)
+
+    def bind(self, gpu: Gpu, choice: Choice) -> Bound:
+        return Bound(self.launch(gpu, choice), self.operands, self.wanted, self.results)
+
+
+def _with_row(spec: TensorSpec) -> TensorSpec:
+    if not spec.shape:
+        return spec
+    (*shape, length), (*strides, step) = spec[:2]
+    return spec._replace(shape=(*shape, 1, length), strides=(*strides, length * step, step))
+
+
+def _as_image(p: FusedConv) -> FusedConv:
+    """A sequence is an image of one row."""
+
+    def lifted(fusion: Any) -> Any:
+        specs = (tuple(map(_with_row, each)) for each in fusion[1:]) if fusion else ()
+        return fusion and Fusion(fusion.op, *specs)
+
+    sides = (1, *p.stride), (0, *p.padding), (1, *p.dilation)
+    fusions = lifted(p.prologue), lifted(p.epilogue)
+    return FusedConv(_with_row(p.x), _with_row(p.weight), *sides, p.groups, *fusions, p.powers)
+
+
+def _compose(
+    p: ConvProblem,
+    inputs: Sequence[Any],
+    before: tuple[Fusion | None, list[Value]],
+    after: tuple[Fusion, list[Value]],
+    results: list[Value],
+    powers: int = 0,
+) -> ComposedConv | None:
+    if p.direction != FORWARD or not p.channels_last or p.dtype.itemsize != 2:
+        return None
+    x, weight, *_ = wanted = pitched_specs(p)[:2]
+    if p.groups == 1 and p.x.shape[1] < LANES:  # A first layer reads the caller's image as it is.
+        x, wanted[0] = p.x, None
+    assert x and weight
+    geometry = p.stride, p.padding, p.dilation, p.groups
+    fused = FusedConv(x, weight, *geometry, before[0], after[0], powers)
+    others = before[1] + after[1]
+    return ComposedConv(
+        _as_image(fused) if len(p.stride) == 1 else fused,
+        *([*inputs[:2], *others], wanted + [value.spec for value in others], results),
+    )
+
+
+def own_epilogue(p: ConvProblem) -> tuple[list[Any], Value, FusionBuilder]:
+    """Values for the problem's operands and result, and its epilogue on those."""
+    inputs, y = [spec and Value(spec) for spec in p.specs], Value(p.result)
+    builder = FusionBuilder(y)
+    builder.add_epilogue(p.activation, inputs[2:], p.mask_gates)
+    return inputs, y, builder
+
+
+def of_problem(p: ConvProblem) -> tuple[ComposedConv | None, list[Any]]:
+    """And the values that stand for the problem's operands."""
+    inputs, y, builder = own_epilogue(p)
+    return _compose(p, inputs, (None, []), (builder.fusion([y]), builder.operands), [y]), inputs
+
+
+def of_group(group: Group, results: Sequence[Value]) -> ComposedConv | None:
+    """`results` are the group's values that must be stored."""
+    core, moments = group.core, group.moments
+    p, inputs = problem_of(core), list(core.inputs)
+    inputs[0], *before = prologue_of(group)
+    if group.prologue and inputs[0].spec.dtype != p.dtype:
+        return None
+    maps = [value for value in results if not (moments and value is moments.result)]
+    if moments:
+        maps.sort(key=lambda value: value is not moments.inputs[0])
+    builder = FusionBuilder(core.result, maps)
+    builder.add_epilogue(p.activation, inputs[2:], False)
+    if group.epilogue:
+        builder.add_pointwise(group.epilogue)
+    after = builder.fusion(maps), builder.operands
+    stored, powers = ([*maps, moments.result], moments.result.spec.shape[0]) if moments else (maps, 0)
+    return _compose(replace(p, x=inputs[0].spec), inputs, tuple(before), after, stored, powers)  # type: ignore[arg-type]
+
+
+class ComposedRunner:
+    """Takes a problem's six operands. Making one waits for its kernel to compile."""
+
+    workspace_bytes = 0
+
+    def __init__(self, gpu: Gpu, p: ConvProblem, choice: Choice) -> None:
+        composed, inputs = of_problem(p)
+        assert composed is not None
+        self._result = p.result
+        self._run = BoundRunner(gpu, composed.bind(gpu, choice), inputs, composed.results)
+        self._run.launcher.load()
+
+    def __call__(self, *operands: Tensor | None, into: Tensor | None = None) -> Tensor:
+        return self._run(operands, [self._result.empty() if into is None else into])[0]

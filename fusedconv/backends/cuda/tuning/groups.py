@@ -1,0 +1,193 @@
+"""A convolution with its prologue, epilogue and moments: in one kernel, partly so, or apart."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedconv.backends import nodes as plain
+from fusedconv.backends.cuda import composed, native
+from fusedconv.backends.cuda.cache_folder import digest
+from fusedconv.backends.cuda.choice import APART, EPILOGUE, MOMENTS, PROLOGUE, Choice
+from fusedconv.backends.cuda.jit.compiler import compile_ahead
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, gpu_of
+from fusedconv.backends.cuda.operands import BoundRunner
+from fusedconv.backends.cuda.problems import problem_of
+from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
+from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
+from fusedconv.backends.fusions import prologue_of
+from fusedconv.backends.nodes import Kernel
+from fusedconv.graph.composite import Group, compose, group_of, parts_of
+from fusedconv.graph.graph import Node
+from fusedconv.graph.layout import pitch_of
+from fusedconv.graph.ops import Composite, Conv, Pointwise
+from fusedconv.graph.values import TensorSpec, Value
+
+_MOST_CHOICES_FOR_A_PART = 2  # For a kernel that leaves one of the neighbours out.
+
+
+def taken(group: Group, joins: int) -> Group:
+    prologue, core, epilogue, moments = group
+    pairs = (prologue, PROLOGUE), (epilogue, EPILOGUE), (moments, MOMENTS)
+    prologue, epilogue, moments = (node if joins & bit else None for node, bit in pairs)
+    return Group(prologue, core, epilogue, moments)
+
+
+@dataclass(eq=False)
+class GroupProblem:
+    """`node` has the whole group. `kernel_for` gives the kernel of a node that runs apart."""
+
+    node: Node
+    kernel_for: Callable[[Node], Kernel]
+    runners: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def group(self) -> Group:
+        return group_of(parts_of(self.node))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.group.core.result.spec.dtype
+
+    def stored(self, part: Group) -> list[Value]:
+        """What the caller or the rest of the group reads of this part of it."""
+        read = {value for node in self.group.nodes if node not in part for value in node.inputs}
+        made = (value for node in part.nodes for value in node.results)
+        return [value for value in made if value in read or value in self.node.results]
+
+    def composed(self, joins: int) -> composed.ComposedConv | None:
+        part = taken(self.group, joins)
+        return composed.of_group(part, self.stored(part))
+
+    def choices(self, gpu: Gpu) -> Iterator[Choice]:
+        """An epilogue never costs more than its own pass. A prologue and moments can."""
+        group = self.group
+        options = {PROLOGUE * bool(group.prologue), 0}, {MOMENTS * bool(group.moments), 0}
+        subsets = sorted(map(sum, itertools.product(*options)), reverse=True)
+        for subset in subsets:
+            joins = subset | EPILOGUE * bool(group.epilogue)
+            if joins and (conv := self.composed(joins)):
+                most = None if subset == subsets[0] else _MOST_CHOICES_FOR_A_PART
+                yield from (c._replace(joins=joins) for c in itertools.islice(conv.choices(gpu), most))
+
+    def launches(self, gpu: Gpu) -> Iterator[Launch]:
+        for choice in self.choices(gpu):
+            yield self.composed(choice.joins).launch(gpu, choice)  # type: ignore[union-attr]
+
+
+@functools.lru_cache(1024)
+def _problem(op: Composite, inputs: Any, results: Any, kernel_for: Any) -> GroupProblem:
+    values = (tuple(map(Value, specs)) for specs in (inputs, results))
+    return GroupProblem(Node(op, *values), kernel_for)
+
+
+def group_problem(group: Group, results: list[Value], kernel_for: Any) -> GroupProblem:
+    """Equal layers share one."""
+    core = replace(group.core, op=group.core.op._replace(layer=None, absorbed=()))  # type: ignore[call-arg]
+    node = compose(group._replace(core=core).nodes, results)
+    specs = (tuple(value.spec for value in values) for values in (node.inputs, node.results))
+    return _problem(node.op, *specs, kernel_for)
+
+
+class GroupRunner:
+    """Takes the inputs of the problem's node, and returns its results."""
+
+    def __init__(self, gpu: Gpu, p: GroupProblem, choice: Choice, kernel_for: Any) -> None:
+        self._inputs, self._results = p.node.inputs, list(p.node.results)
+        self.moments: TensorSpec | None = None
+        self._sums = p.group.moments and p.group.moments.result
+        part, conv = taken(p.group, choice.joins), p.composed(choice.joins)
+        self._steps = []
+        for node in p.group.nodes:
+            if choice.kind == APART or node not in part:
+                self._steps.append((node, kernel_for(node)))
+            elif node is part.core and conv:
+                results = [*conv.results]
+                if part.moments:
+                    self.moments = conv.moments(gpu, choice)
+                    results[-1] = self._sums = Value(self.moments)
+                    self._results[self._results.index(part.moments.result)] = self._sums
+                runner = BoundRunner(gpu, conv.bind(gpu, choice), conv.operands, conv.results)
+                runner.launcher.load()
+                fused = Node(node.op, tuple(conv.operands), tuple(results))
+                self._steps.append((fused, Kernel(runner, needs_places=True)))
+
+    def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
+        known = plain.run_in_turn(self._steps, dict(zip(self._inputs, operands, strict=True)))
+        return tuple(known[value] for value in self._results)
+
+
+def _form(value: Value) -> str:
+    """Without the batch and image size."""
+    shape, strides, dtype, _ = value.spec
+    return f"{dtype} of rank {len(shape)}, pitch {pitch_of(shape, strides)}"
+
+
+class GroupSearch:
+    def __init__(self, problem: GroupProblem, settings: Settings) -> None:
+        self._problem, self._main = problem, problem_of(problem.group.core)
+        self._gpu, self._is_enabled = gpu_of(self._main.x.device.index), settings.cudnn_enabled
+        main, node = ConvSearch(self._main, settings), problem.node
+        assert type(node.op) is Composite
+        parts = [
+            (op.expression, sorted(op.per_channel), *others) if type(op) is Pointwise else others
+            for op, *others in node.op.parts
+        ]
+        maps = [*node.inputs, *(v for v in node.results if v.spec.dtype != torch.float64)]
+        self.family = f"{main.family} | {digest(repr((parts, *map(_form, maps))).encode())}"
+        self.key = f"{self.family} | {' '.join(str(v.spec.shape) for v in (*maps, *node.results))}"
+        self.size, self._name = main.size, f"{main}, with its neighbours"
+
+    def __str__(self) -> str:
+        return self._name
+
+    def guesses(self) -> Iterator[Choice]:
+        yield Choice(APART)
+
+    def candidates(self, exhaustive: bool = False) -> Iterator[Choice]:
+        p, gpu = self._problem, self._gpu
+        if self._is_enabled:
+            compile_ahead((launch.variant for launch in p.launches(gpu)), gpu.capability)
+        yield Choice(APART)
+        yield from p.choices(gpu) if self._is_enabled else ()
+
+    def build(self, choice: Choice) -> GroupRunner | None:
+        p = self._problem
+        if choice.kind != APART:
+            conv = p.composed(choice.joins) if self._is_enabled else None
+            if not (conv and conv.can_run(self._gpu, choice)):
+                return None
+        try:
+            return GroupRunner(self._gpu, p, choice, p.kernel_for)
+        except native.KernelFailure:
+            return None
+
+    @functools.cached_property
+    def trial(self) -> Trial:
+        p, main = self._problem, self._main
+        inputs, (_, core, _, moments) = p.node.inputs, p.group
+        assert type(core.op) is Conv
+        deviations = [deviations_of(main)[1] if v is core.inputs[1] else 1 for v in inputs]
+        trusted = GroupRunner(self._gpu, p, Choice(APART), plain.kernel_for)
+        position = p.node.results.index(moments.result) if moments else None
+        pixels = core.result.spec.count // core.result.spec.shape[0] // core.result.spec.shape[1]
+
+        def comparable(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            """Each image's means and root mean squares, since runners differ in their parts."""
+            if position is None:
+                return results
+            first, *second = results[position].sum(2) / pixels
+            means = torch.cat([first, *(each.sqrt() for each in second)], 1)
+            return *results[:position], means, *results[position + 1 :]
+
+        return Trial(
+            main,
+            [value.spec for value in inputs],
+            *(deviations, trusted, 2 * torch.finfo(main.dtype).eps),
+            image=inputs.index(prologue_of(p.group)[0]),
+            comparable=comparable,
+        )

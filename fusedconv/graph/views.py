@@ -1,0 +1,32 @@
+"""Nodes that show a value in another shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusedconv.graph.graph import Node
+from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.operators import call_of
+from fusedconv.graph.values import Value
+
+
+def _view(target: Any, x: Value, argument: Any, shape: Any, strides: Any) -> Node:
+    spec = x.spec._replace(shape=tuple(shape), strides=tuple(strides))
+    op = call_of(target, (x,), list(argument), is_view=True)
+    return Node(op, (x,), (Value(spec, x.root, x.offset),))
+
+
+def permuted(x: Value, order: Sequence[int]) -> Node:
+    shape, strides = ([each[dim] for dim in order] for each in x.spec[:2])
+    return _view(torch.ops.aten.permute.default, x, order, shape, strides)
+
+
+def reshaped(x: Value, shape: Sequence[int]) -> Node:
+    """`x` must be contiguous."""
+    return _view(torch.ops.aten.view.default, x, shape, shape, dense_strides(shape, False))
+
+
+def is_contiguous(x: Value) -> bool:
+    pairs = zip(*x.spec[:2], dense_strides(x.spec.shape, False), strict=True)
+    return all(size == 1 or stride == dense for size, stride, dense in pairs)
