@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
-from fusedconv.graph.layout import dense_strides, pitch_of, pitched_strides
+from fusedconv.graph.layout import ALIGNED_CHANNELS, dense_strides, pitch_of, pitched_strides
 from fusedconv.graph.ops import Pointwise, Sides, Window
 from fusedconv.graph.values import TensorSpec
 
 FORWARD, DATA_GRAD, WEIGHT_GRAD = range(3)  # Numbered as in csrc/conv_plan.h.
-_ALIGNED_CHANNELS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +64,7 @@ class ConvProblem:
         """Its own if a kernel can read it in place, and else that of a dense copy."""
         if spec and self.channels_last and (spec.shape, spec.dtype) == (shape, self.dtype):
             pitch = pitch_of(shape, spec.strides)
-            if pitch and pitch % _ALIGNED_CHANNELS == shape[1] % _ALIGNED_CHANNELS == 0:
+            if pitch and pitch % ALIGNED_CHANNELS == shape[1] % ALIGNED_CHANNELS == 0:
                 return pitch if spec.span < 2**31 else shape[1]
         return shape[1]
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from fusedconv.graph.values import TensorSpec, Value
 
+ALIGNED_CHANNELS = 8  # A slice begins and ends at a multiple of this, so at one of 16 bytes.
+
 
 def pitched_strides(shape: Sequence[int], pitch: int) -> tuple[int, ...]:
     """Channels-last, with `pitch` elements from one pixel to the next."""

@@ -10,7 +10,7 @@ import torch
 
 from fusedconv.graph import operators, views
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.layout import dense_strides, is_dense
+from fusedconv.graph.layout import ALIGNED_CHANNELS, dense_strides, is_dense
 from fusedconv.graph.moments import moment_parts
 from fusedconv.graph.ops import Call, Conv, Copy, Excite, Mean, Moments, NormFactors, Pointwise
 from fusedconv.graph.values import TensorSpec, Value
@@ -18,7 +18,6 @@ from fusedconv.passes.lowering import Lowering, Unsupported
 from fusedconv.passes.permutes import linear_layer
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_ALIGNED_CHANNELS = 8
 _FEWEST_PIXELS_TO_POOL = 128  # Below this, PyTorch's one launch beats our two.
 
 
@@ -53,10 +52,11 @@ class _Rewriter:
         self._users, self._producers = graph.users(), graph.producers()
         self._pinned = graph.pinned()
         self.replaced: dict[Node, list[Node]] = {}
+        self.renamed: dict[Any, Value] = {}
 
     def _is_map(self, x: Value) -> bool:
         shape, _, dtype, _ = x.spec
-        is_sized = 3 <= len(shape) <= 5 and x.spec.count > 0 and shape[1] % _ALIGNED_CHANNELS == 0
+        is_sized = 3 <= len(shape) <= 5 and x.spec.count > 0 and shape[1] % ALIGNED_CHANNELS == 0
         return is_sized and dtype in _DTYPES and x.root not in self._pinned
 
     def _next(self, value: Value) -> Any:
@@ -100,7 +100,7 @@ class _Rewriter:
             and back.result.spec[::2] == x.spec[::2]
         ):
             # The view after it now shows a value of its own shape, in any layout.
-            y.spec = back.result.spec
+            y.spec, self.renamed[back.result] = back.result.spec, y
             back.op = operators.call_of(torch.ops.aten.alias.default, (y,), is_view=True)
             self.replaced[node] = _normalising(x, y, channels, eps, affine, node.layers)
 
@@ -205,4 +205,6 @@ def use_moments(graph: Graph) -> Graph:
     for node in graph.nodes:
         rewriter.add(node)
     graph.nodes = [new for node in graph.nodes for new in rewriter.replaced.get(node, [node])]
+    for node in graph.nodes if rewriter.renamed else ():
+        node.inputs = tuple(rewriter.renamed.get(value, value) for value in node.inputs)
     return graph

@@ -11,9 +11,11 @@ import torch
 from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import (
+    ALIGNED_CHANNELS,
     dense_like,
     dense_strides,
     is_dense,
+    pitch_of,
     same_order,
     suggests_channels_last,
 )
@@ -68,6 +70,13 @@ class _Layouts:
     def _image(self, value: Value, channels_last: bool) -> Value:
         return self._with_strides(value, dense_strides(value.spec.shape, channels_last))
 
+    def _operand(self, value: Value, channels_last: bool) -> Value:
+        """For a convolution, which in inference can read some channels of a wider map."""
+        pitch = pitch_of(*value.spec[:2]) if channels_last and not self._trains else None
+        sizes = pitch, value.spec.shape[1], value.offset
+        is_aligned = pitch and all(size % ALIGNED_CHANNELS == 0 for size in sizes)  # type: ignore[operator]
+        return value if is_aligned else self._image(value, channels_last)
+
     def _as_recorded(self, value: Value, strides: tuple[int, ...]) -> Value:
         if _has(value, strides):
             return value
@@ -105,10 +114,10 @@ class _Layouts:
         x = (
             source
             if is_image and is_castable and not self._trains
-            else self._image(x, channels_last)
+            else self._operand(x, channels_last)
         )
         if residual and residual.spec.shape == shape:
-            residual = self._image(residual, channels_last)
+            residual = self._operand(residual, channels_last)
         node.op = op._replace(channels_last=channels_last)
         if op.is_transposed:  # It lies as PyTorch's, whose first two dimensions are exchanged.
             filters, channels, *window = weight.spec.shape

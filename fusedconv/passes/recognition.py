@@ -175,6 +175,8 @@ class _Recogniser:
         if name in ("_to_copy", "clone"):
             if x.spec.device == y.spec.device and not op.kwargs.get("pin_memory"):
                 node.op = Copy()
+        elif name in ("mul", "div") and op.args[1:] == (1,) and not op.kwargs and x.spec == y.spec:
+            node.op = Copy()  # Diffusers' blocks end with one.
         elif name == "as_strided":
             # PyTorch's global pooling ends with one. As an alias it does not pin its input.
             is_same = x.spec.shape == y.spec.shape and same_order(*x.spec[:2], y.spec.strides)

@@ -12,10 +12,9 @@ import torch
 from fusedconv.graph import operators, ops
 from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.layout import pitch_of, pitched_strides, same_order
+from fusedconv.graph.layout import ALIGNED_CHANNELS, pitch_of, pitched_strides, same_order
 from fusedconv.graph.values import Value
 
-_ALIGNED_CHANNELS = 8
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CHANNEL_VIEWS = {"split", "split_with_sizes", "slice", "alias", "detach"}
 _TAKE_SLICES = (ops.Pointwise, ops.Copy, ops.MaxPool, ops.Moments, ops.LayerNorm, ops.Concatenation)
@@ -78,7 +77,7 @@ class _Slicer:
             and None not in self._users[y]
             and all(v.root not in self._pinned and v.spec.count for v in (*cat.inputs, y))
             and all(v.spec[2:] == y.spec[2:] for v in cat.inputs)
-            and all(_channels(v) % _ALIGNED_CHANNELS == 0 for v in cat.inputs)
+            and all(_channels(v) % ALIGNED_CHANNELS == 0 for v in cat.inputs)
         )
 
     def _views(self, value: Value) -> list[Value]:

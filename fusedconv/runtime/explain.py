@@ -141,6 +141,8 @@ def _convolutions(graph: Graph, kernels: Sequence[Kernel | None], prefix: str) -
 
     def row(conv: Conv, node: Node | None, kernel: str | None, time: float | None) -> Layer:
         words = conv.absorbed
+        if node and not words and node.result in graph.slices:
+            words = ("concatenation",)
         while node and (node := _sequel(node, users[node.result], trains=bool(graph.kept))):
             words += node.op.absorbed  # type: ignore[union-attr]
         pattern, reason = (" + ".join(("conv", *words)), None) if words else (None, _ALONE)
