@@ -1,0 +1,239 @@
+"""Depthwise convolutions, and groups of up to 8 channels. See include/fusedconv/depthwise.cuh."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fusedconv.backends.cuda.choice import DEPTHWISE, Choice
+from fusedconv.backends.cuda.jit.compiler import OLDEST, Variant, instance
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div
+from fusedconv.backends.cuda.jit.structs import (
+    Divisor,
+    Int,
+    Pointer,
+    Struct,
+    divisor,
+    extended,
+    pointer,
+)
+from fusedconv.backends.cuda.kernels import fused_expression
+from fusedconv.backends.cuda.kernels.occupancy import (
+    SCHEDULERS,
+    WARP,
+    evenly,
+    registers_for,
+    resident_blocks,
+)
+from fusedconv.backends.problem import FusedConv
+from fusedconv.graph.layout import pitch_of
+from fusedconv.graph.values import TensorSpec
+
+OCTET, CHUNK_BYTES, COLUMNS = 8, 16, 16
+_MOST_TAPS, _MOST_STRIDE, _MOST_SIDE = 81, 4, 2**20
+_MOST_CHOICES = 3
+# Of an H100's multiprocessor. A block waits the latency, in cycles, for each tile.
+_LATENCY, _BYTES_A_CYCLE = 1500, 13
+
+
+class _Axis(Struct):
+    size: Int
+    out: Int
+    pad: Int
+    dilation: Int
+    length: Int
+    phases: Divisor
+    pieces: Divisor
+
+
+class _Fixed(Struct):
+    x: Pointer
+    weight: Pointer
+    moments: Pointer
+    pitch: Int
+    octets: Int
+    images: Int
+    strips: Int
+    rows: _Axis
+    columns: _Axis
+
+
+class Tile(NamedTuple):
+    """A choice's knobs, in their order."""
+
+    octets: int
+    rows: int
+    panels: int
+
+    @classmethod
+    def of(cls, choice: Choice) -> "Tile":
+        return cls(*(value for _, value in choice.knobs))
+
+    def input_size(self, p: FusedConv) -> tuple[int, int]:
+        height, width = p.weight.shape[2:]
+        columns = (COLUMNS // self.panels - 1) * p.stride[1] + width
+        return (self.rows - 1) * p.stride[0] + height, self.panels * columns
+
+
+class Demands(NamedTuple):
+    """Of a block, for each tile."""
+
+    shared_bytes: int
+    registers: int
+    cycles: float  # A rough sum over the multiprocessor's units.
+
+
+def demands(p: FusedConv, tile: Tile) -> Demands:
+    (rows, columns), (_, group_size, height, width) = tile.input_size(p), p.weight.shape
+    cells, pixels = rows * columns, tile.rows * COLUMNS
+    sums = 2 * (tile.octets * (pixels + 8) + 4)
+    chunks = cells * (tile.octets | 1) + sums + tile.octets * height * width * group_size
+    held = 40 + height * width + registers_for(p.epilogue) + 8 * p.powers
+    products = tile.rows * height * ceil_div(width, 2)
+    a_warp = 40 + products + 2 * rows * width + cells / 2 + 40 * ceil_div(tile.rows, 2)
+    requests = (cells + pixels) * ceil_div(tile.octets, 8)  # Each for up to 128 bytes.
+    registers = held + max(4 * (height + 1 + width), registers_for(p.epilogue) + 16)
+    return Demands(chunks * CHUNK_BYTES, registers, tile.octets * a_warp + 3 * requests)
+
+
+class Walk:
+    """How the blocks share a problem's tiles. They read `x`, from which its input may be made."""
+
+    def __init__(self, gpu: Gpu, x: TensorSpec, p: FusedConv, tile: Tile, needs: Demands) -> None:
+        self._gpu, self._x, self._p, self._tile, self._needs = gpu, x, p, tile, needs
+        self.resident = resident_blocks(gpu, tile.octets, needs.registers, needs.shared_bytes)
+        self._slabs = ceil_div(p.out_shape[1], OCTET * tile.octets)
+        self._most_walkers = max(self.resident * gpu.multiprocessors // self._slabs, 1)
+        bands = ceil_div(p.out_shape[2], p.dilation[0] * tile.rows)
+        # Longer strips have fewer moments, and shorter ones share the work more evenly.
+        lengths = sorted({ceil_div(bands, cuts) for cuts in range(1, min(bands, 256) + 1)})
+        least = min(map(self._tiles_a_block, lengths))
+        self._bands = max(n for n in lengths if self._tiles_a_block(n) <= 1.1 * least)
+
+    def _lengths(self, bands: int) -> tuple[int, int]:
+        return bands * self._tile.rows, COLUMNS // self._tile.panels
+
+    def _pieces(self, bands: int) -> list[int]:
+        axes = zip(self._p.out_shape[2:], self._p.dilation, self._lengths(bands), strict=True)
+        return [min(step, out) * ceil_div(out, step * length) for out, step, length in axes]
+
+    def _strips(self, bands: int) -> int:
+        return ceil_div(self._p.out_shape[0] * math.prod(self._pieces(bands)), self._tile.panels)
+
+    def _tiles_a_block(self, bands: int) -> int:
+        return bands * ceil_div(self._strips(bands), self._most_walkers)
+
+    @property
+    def parts(self) -> int:
+        return math.prod(self._pieces(self._bands))
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self._slabs, evenly(self._strips(self._bands), self._most_walkers)
+
+    @property
+    def cycles(self) -> float:
+        """A block waits and works in turn, so only several together keep all units busy."""
+        p, tiles = self._p, self._slabs * self._strips(self._bands) * self._bands
+        blocks = ceil_div(math.prod(self.grid), self._gpu.multiprocessors)
+        moments = p.powers * self.parts * math.prod(p.out_shape[:2])  # Written, and read again.
+        moved = 2 * (self._x.count + math.prod(p.out_shape)) + 16 * moments
+        memory = moved / tiles / _BYTES_A_CYCLE
+        alone = _LATENCY + memory + self._needs.cycles * max(SCHEDULERS / self._tile.octets, 1)
+        together = blocks * math.hypot(memory, self._needs.cycles / 2)
+        summing = 2 * p.powers * self.parts  # By whatever reads the moments.
+        return self._tiles_a_block(self._bands) * math.hypot(alone, together) + summing
+
+    def fixed(self, weight: int, moments: int) -> _Fixed:
+        """Both are positions among the addresses."""
+        p, bands, pitch = self._p, self._bands, pitch_of(*self._x[:2]) or 0
+        sizes = p.x.shape[2:], p.out_shape[2:], p.padding, p.dilation, self._lengths(bands)
+        axes = (
+            _Axis(size, out, pad, step, length, divisor(min(step, out)), divisor(pieces))
+            for size, out, pad, step, length, pieces in zip(
+                *sizes, self._pieces(bands), strict=True
+            )
+        )
+        pointers = pointer(0), pointer(weight), pointer(moments) if p.powers else 0
+        counts = pitch // OCTET, p.out_shape[1] // OCTET, p.out_shape[0], self._strips(bands)
+        return _Fixed(*pointers, *counts, *axes)
+
+    @property
+    def template_arguments(self) -> tuple[str, int, bool]:
+        _, group_size, *size = self._p.weight.shape
+        window = instance("fusedconv::depthwise::Window", *size, *self._p.stride, group_size)
+        tile = instance("fusedconv::depthwise::Tile", self._p.x.dtype, window, *self._tile)
+        return tile, self.resident, bool(self._p.powers)
+
+    def launch(self, variant: Variant, parameters: Any) -> Launch:
+        block = (WARP * self._tile.octets,)
+        return Launch(variant, parameters, self.grid, block, self._needs.shared_bytes)
+
+
+def has_whole_octets(p: FusedConv) -> bool:
+    """Whether x is 2-D, of the weight's half dtype, and can be read 16 bytes at a time."""
+    if len(p.x.shape) != 4 or len(p.weight.shape) != 4 or p.x.dtype != p.weight.dtype:
+        return False
+    pitch = pitch_of(*p.x[:2])
+    return (
+        p.x.dtype in (torch.float16, torch.bfloat16)
+        and p.x.count > 0
+        and pitch is not None
+        and pitch < 2**31
+        and pitch % OCTET == p.x.shape[1] % OCTET == 0
+    )
+
+
+def takes(gpu: Gpu, p: FusedConv) -> bool:
+    if gpu.capability < OLDEST or p.prologue or p.powers > 1 or not has_whole_octets(p):
+        return False
+    filters, group_size, *window = p.weight.shape
+    sides = *p.x.shape[1:], *p.out_shape[2:], *map(abs, p.padding), *p.dilation
+    return (
+        filters == p.x.shape[1] == group_size * p.groups
+        and OCTET % group_size == 0
+        and math.prod(window) <= _MOST_TAPS
+        and max(p.stride) <= _MOST_STRIDE
+        and max(sides) <= _MOST_SIDE
+        and fused_expression.is_supported(p.epilogue)
+    )
+
+
+def tiles(p: FusedConv) -> Iterator[Tile]:
+    """An odd number of octets would split 32-byte sectors, unless it is all that there are."""
+    octets = p.out_shape[1] // OCTET
+    widths = {n for n in (2, 4, 6, 8) if n < octets} | ({octets} if octets <= 9 else set())
+    return itertools.starmap(Tile, itertools.product(sorted(widths), (2, 4, 7, 8, 14), (1, 2)))
+
+
+def best_choices(walks: dict[Tile, Walk]) -> Iterator[Choice]:
+    """Two that differ only in their panels would tell the tuner little."""
+    fitting = [tile for tile, walk in walks.items() if walk.resident]
+    distinct: dict[tuple[int, int], Tile] = {}
+    for tile in sorted(fitting, key=lambda tile: walks[tile].cycles):
+        distinct.setdefault((tile.octets, tile.rows), tile)
+    for tile in itertools.islice(distinct.values(), _MOST_CHOICES):
+        yield Choice(DEPTHWISE, engine=0, knobs=tuple(enumerate(tile)))
+
+
+def _walk(gpu: Gpu, p: FusedConv, tile: Tile) -> Walk:
+    return Walk(gpu, p.x, p, tile, demands(p, tile))
+
+
+def choices(gpu: Gpu, p: FusedConv) -> Iterator[Choice]:
+    if takes(gpu, p):
+        yield from best_choices({tile: _walk(gpu, p, tile) for tile in tiles(p)})
+
+
+def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
+    return _walk(gpu, p, Tile.of(choice)).parts
+
+
+def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
+    tile = Tile.of(choice)
+    walk, (_, epilogue) = _walk(gpu, p, tile), fused_expression.bind(None, p.epilogue, 2)
+    kernel = instance("depthwise::depthwise_kernel", *walk.template_arguments, epilogue.type)
+    parameters = extended(walk.fixed(weight=1, moments=epilogue.end), epilogue=epilogue.parameters)
+    return walk.launch(Variant("depthwise.cuh", kernel, epilogue.emitted), parameters)

@@ -1,0 +1,393 @@
+// A depthwise convolution, or one with groups of 2, 4 or 8 channels, on tensor cores.
+//
+// A tile is 16 columns by some rows by some octets of 8 channels. Its columns are one panel of 16,
+// or two of 8 that may lie in different images. A block keeps its channels, and walks down strips
+// of tiles. A dilated image is walked as its interleaved parts, each of which is not dilated.
+//
+// A warp owns an octet, and holds each tap in a register as a diagonal 8 x 8 matrix. Seven eighths
+// of the products are zero, but a 7 x 7 window takes 7 instructions an output in place of 49, and
+// nothing is converted. Those zeros make a NaN of an Inf or NaN in another channel, so a sum that
+// is NaN is taken again, term by term.
+//
+// The sums cross shared memory in fp32. A thread then finishes 8 channels of every other pixel in
+// a column, while the next tile arrives. Device memory sees x and the results once, and the halos
+// come from L2.
+#pragma once
+
+#include "fusedconv/fused_expression.cuh"
+#include "fusedconv/launch.cuh"
+#include "fusedconv/warp_mma.cuh"
+
+namespace fusedconv::depthwise {
+
+constexpr int kOctet = fused::kLanes, kColumns = 16;
+using Chunk = Pack<uint32_t, 4>;  // An octet of halves.
+using Quad = Pack<float, 4>;
+
+// Zeros, and no access to `from`, unless it is inside.
+__device__ __forceinline__ void start_copy(Chunk* to, const Chunk* from, bool is_inside) {
+#if __CUDA_ARCH__ >= 800
+  const uint32_t at = __cvta_generic_to_shared(to);
+  asm volatile(
+      "{ .reg .pred skips; setp.eq.u32 skips, %2, 0;"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skips; }" ::"r"(at),
+      "l"(__cvta_generic_to_global(from)), "r"(uint32_t{is_inside})
+      : "memory");
+#else
+  Chunk chunk = {};
+  if (is_inside) chunk = *from;
+  *to = chunk;
+#endif
+}
+
+__device__ __forceinline__ void await_blocks_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
+}
+
+struct Axis {
+  int size, out, pad, dilation;
+  int length;      // Of a piece, in outputs that lie a dilation apart.
+  Divisor phases;  // The interleaved parts.
+  Divisor pieces;  // In all of those.
+
+  __device__ __forceinline__ int first_output(int piece) const {
+    int phase;
+    return phases.divide_small(piece, phase) * length * dilation + phase;
+  }
+};
+
+struct Fixed {
+  const Chunk* x;
+  const Chunk* weight;
+  double* moments;
+  int pitch;  // Of x, in chunks.
+  int octets, images, strips;
+  Axis rows, columns;
+};
+
+// A panel's place, by its first output.
+struct Panel {
+  int index, image, row, column;
+};
+
+template <int Height, int Width, int StrideDown, int StrideAcross, int GroupSize>
+struct Window {
+  static constexpr int kHeight = Height, kWidth = Width, kGroupSize = GroupSize;
+  static constexpr int kStrideDown = StrideDown, kStrideAcross = StrideAcross;
+};
+
+template <class T, class W, int Octets, int Rows, int Panels>
+struct Tile {
+  using Type = T;
+  static constexpr int kOctets = Octets, kRows = Rows, kThreads = Octets * kWarpSize;
+  static constexpr int kTaps = W::kHeight * W::kWidth, kOctetsWeights = kTaps * W::kGroupSize;
+  static constexpr int kPanelWidth = kColumns / Panels, kPanelSlots = kWarpSize / Panels;
+  static constexpr int kInRows = (Rows - 1) * W::kStrideDown + W::kHeight;
+  static constexpr int kInColumns = (kPanelWidth - 1) * W::kStrideAcross + W::kWidth;
+  static constexpr int kRowCells = Panels * kInColumns, kCells = kInRows * kRowCells;
+
+  // Shared memory, in chunks. These pitches spread the accesses over the banks.
+  static constexpr int kCellPitch = Octets | 1;
+  static constexpr int kOctetPitch = Rows * kColumns + (Octets % 2 ? Octets % 8 : 8 / Octets);
+  static constexpr int kQuadPitch = Octets * (Rows * kColumns + 8) + 4;
+  static constexpr int kSumsAt = kCells * kCellPitch, kWeightsAt = kSumsAt + 2 * kQuadPitch;
+  static constexpr int kEnd = kWeightsAt + Octets * kOctetsWeights;
+  static_assert(Rows >= 2, "each thread needs a sum's place for its share of the moments");
+
+  Chunk* shared;
+  // Whose products this thread takes.
+  int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  // What it fetches and finishes.
+  int octet = threadIdx.x % Octets, panel = threadIdx.x / Octets / kPanelSlots % Panels;
+  int slot = threadIdx.x / Octets % kPanelSlots;
+
+  // A row's cells are sorted by their remainder of the stride, so that a tap's are adjacent.
+  static __device__ __forceinline__ int cell_of(unsigned column) {
+    constexpr int kStride = W::kStrideAcross;
+    const int phase = column % kStride;
+    return phase * (kInColumns / kStride) + min(phase, kInColumns % kStride) + column / kStride;
+  }
+
+  __device__ __forceinline__ Chunk* input(int column) const {
+    const int cell = column / kPanelWidth * kInColumns + column % kPanelWidth;
+    return shared + cell * kCellPitch + warp;
+  }
+
+  __device__ __forceinline__ float& sum(int octet, int pixel, int channel) const {
+    Chunk* quad = shared + kSumsAt + channel / 4 * kQuadPitch + octet * kOctetPitch + pixel;
+    return reinterpret_cast<float*>(quad)[channel % 4];
+  }
+
+  __device__ __forceinline__ const T* filter(int channel) const {
+    const Chunk* octets = shared + kWeightsAt + warp * kOctetsWeights;
+    return reinterpret_cast<const T*>(octets) + channel * kOctetsWeights;
+  }
+
+  __device__ __forceinline__ Panel locate(const Fixed& p, int strip) const {
+    const int index = strip * Panels + panel;
+    int across, down;
+    const int image =
+        p.rows.pieces.divide_small(p.columns.pieces.divide_small(index, across), down);
+    return {index, image, p.rows.first_output(down), p.columns.first_output(across)};
+  }
+
+  // Calls visit(cell, its pixel of x, whether that exists) for this thread's columns.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_cell(const Fixed& p, Panel at, Visit visit) const {
+    const int top = at.row * W::kStrideDown - p.rows.pad;
+    const int64_t row_step = int64_t{p.rows.dilation} * p.columns.size * p.pitch;
+#pragma unroll 1
+    for (int i = slot; i < kInColumns; i += kPanelSlots) {
+      const int column = at.column * W::kStrideAcross - p.columns.pad + i * p.columns.dilation;
+      const bool has_column = at.image < p.images && unsigned(column) < p.columns.size;
+      const unsigned height = has_column ? p.rows.size : 0;
+      const int64_t pixel = (int64_t{at.image} * p.rows.size + top) * p.columns.size + column;
+      const Chunk* from = p.x + pixel * p.pitch;
+      const int cell = panel * kInColumns + cell_of(i);
+#pragma unroll
+      for (int row = 0; row < kInRows; ++row, from += row_step)
+        visit(cell + row * kRowCells, from, unsigned(top + row * p.rows.dilation) < height);
+    }
+  }
+
+  __device__ __forceinline__ void fetch_weights(const Fixed& p) const {
+    const int first = blockIdx.x * Octets, count = min(Octets, p.octets - first) * kOctetsWeights;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += kThreads)
+      start_copy(shared + kWeightsAt + i, p.weight + first * kOctetsWeights + i, true);
+  }
+
+  using Taps = Pack<uint32_t, kTaps>;
+
+  __device__ __forceinline__ Taps diagonal_taps() const {
+    const int output = lane / 4, input = lane % 4 * 2;
+    Taps taps;
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) {
+      const T* from = filter(output) + i * W::kGroupSize + input % W::kGroupSize;
+      if constexpr (W::kGroupSize == 1) {
+        taps[i] = from->bits * (output == input ? 1u : output == input + 1 ? 1u << 16 : 0u);
+      } else {
+        const bool is_same_group = output / W::kGroupSize == input / W::kGroupSize;
+        taps[i] = is_same_group ? *reinterpret_cast<const uint32_t*>(from) : 0;
+      }
+    }
+    return taps;
+  }
+
+  // What an input row gives to each column of the window.
+  struct Row {
+    warp_mma::Matrices<4> pairs[W::kWidth / 2 + 1];
+    warp_mma::Matrices<2> last;
+  };
+
+  __device__ __forceinline__ Row load_row(int index) const {
+    const Chunk* cells = input(lane % kColumns) + index * kRowCells * kCellPitch;
+    Row row;
+#pragma unroll
+    for (int i = 0; i < W::kWidth / 2; ++i) {
+      const int to_next_tap = (cell_of(2 * i + 1) - cell_of(2 * i)) * kCellPitch;
+      const Chunk* from = cells + cell_of(2 * i) * kCellPitch + lane / kColumns * to_next_tap;
+      row.pairs[i] = warp_mma::load<4>(from);
+    }
+    if (W::kWidth % 2) row.last = warp_mma::load<2>(cells + cell_of(W::kWidth - 1) * kCellPitch);
+    return row;
+  }
+
+  static __device__ __forceinline__ void add_row(warp_mma::Sums& sums, const Row& row,
+                                                 const uint32_t* taps) {
+#pragma unroll
+    for (int i = 0; i < W::kWidth / 2; ++i)
+      warp_mma::add_product<T>(sums, row.pairs[i], taps[2 * i], taps[2 * i + 1]);
+    if (W::kWidth % 2) warp_mma::add_product<T>(sums, row.last, taps[W::kWidth - 1]);
+  }
+
+  // Returns whether any of them is NaN.
+  __device__ __forceinline__ bool store_row(int index, warp_mma::Sums sums) const {
+    float* to = &sum(warp, index * kColumns + lane / 4, lane % 4 * 2);
+    store_pack(to, Pack<float, 2>{{sums[0], sums[1]}});
+    store_pack(to + kColumns / 2 * 4, Pack<float, 2>{{sums[2], sums[3]}});
+    return (sums[0] != sums[0]) | (sums[1] != sums[1]) | (sums[2] != sums[2]) |
+           (sums[3] != sums[3]);
+  }
+
+  // An input row is loaded once, a step early, for all the output rows whose windows hold it. Those
+  // are stored a step late. Returns whether any of this thread's sums is NaN.
+  __device__ __forceinline__ bool multiply(const Taps& taps) const {
+    warp_mma::Sums sums[Rows] = {};
+    bool has_nan = false;
+    Row next = load_row(0);
+#pragma unroll
+    for (int index = 0; index <= kInRows; ++index) {
+      const Row row = next;
+      if (index + 1 < kInRows) next = load_row(index + 1);
+#pragma unroll
+      for (int out = Rows - 1; out >= 0; --out) {
+        const int down = index - out * W::kStrideDown;
+        if (0 <= down && down < W::kHeight) add_row(sums[out], row, &taps[down * W::kWidth]);
+        if (down == W::kHeight) has_nan |= store_row(out, sums[out]);
+      }
+    }
+    return has_nan;
+  }
+
+  __device__ __forceinline__ float sum_by_terms(int pixel, int channel) const {
+    const Chunk* cells = input(pixel % kColumns);
+    cells += pixel / kColumns * W::kStrideDown * kRowCells * kCellPitch;
+    float total = 0;
+#pragma unroll 1
+    for (int i = 0; i < W::kHeight * W::kGroupSize; ++i) {
+      const int down = i / W::kGroupSize, member = i % W::kGroupSize;
+      const T* weights = filter(channel) + down * W::kWidth * W::kGroupSize + member;
+      const T* x = reinterpret_cast<const T*>(cells + down * kRowCells * kCellPitch);
+      x += channel - channel % W::kGroupSize + member;
+#pragma unroll
+      for (int across = 0; across < W::kWidth; ++across)
+        total += x[cell_of(across) * kCellPitch * kOctet] * weights[across * W::kGroupSize];
+    }
+    return total;
+  }
+
+  __device__ __forceinline__ void convolve(const Taps& taps) const {
+    if constexpr (warp_mma::kTakes<T>) {
+      if (!multiply(taps)) return;
+    }
+#pragma unroll 1
+    for (unsigned i = 0; i < 4 * Rows; ++i) {
+      const int pixel = i / 2 * 8 + lane / 4, channel = lane % 4 * 2 + i % 2;
+      float& own = sum(warp, pixel, channel);
+      if (!warp_mma::kTakes<T> || own != own) own = sum_by_terms(pixel, channel);
+    }
+  }
+
+  // The first of the pixels that a slot of this thread's panel finishes.
+  __device__ __forceinline__ int first_pixel(int slot) const {
+    return slot / kPanelWidth * kColumns + panel * kPanelWidth + slot % kPanelWidth;
+  }
+
+  __device__ __forceinline__ Quad& quad(int pixel, int channel) const {
+    return reinterpret_cast<Quad&>(sum(octet, pixel, channel));
+  }
+
+  // Adds what it stores to `total`.
+  template <class Epilogue>
+  __device__ __forceinline__ void finish(const Fixed& p, Panel at, const Epilogue& epilogue,
+                                         const typename Epilogue::Loaded& constants,
+                                         fused::Channels channels, fused::Values& total) const {
+    const int column = at.column + slot % kPanelWidth * p.columns.dilation;
+    const int end = min(p.rows.out, at.row + Rows * p.rows.dilation), step = 2 * p.rows.dilation;
+    int row = at.row + slot / kPanelWidth * p.rows.dilation;
+    if (at.image >= p.images || column >= p.columns.out || row >= end) return;
+    fused::Place place = {at.image, (at.image * p.rows.out + row) * p.columns.out + column};
+    auto operands = epilogue.load_at(place, channels);
+#pragma unroll 1
+    for (const Quad* from = &quad(first_pixel(slot), 0);; from += 2 * kColumns) {
+      const auto own = bit_cast<fused::Values>(Pack<Quad, 2>{{from[0], from[kQuadPitch]}});
+      const auto now = operands;
+      const fused::Place here = place;
+      if ((row += step) < end) {
+        place.pixel += step * p.columns.out;
+        operands = epilogue.load_at(place, channels);
+      }
+      total += epilogue.finish(own, constants, now, here, channels);
+      if (row >= end) return;
+    }
+  }
+
+  // The whole block must call this. A share takes the place of sums that only its thread reads.
+  __device__ __forceinline__ void store_moments(const Fixed& p, Panel at, fused::Channels channels,
+                                                const fused::Values& share) const {
+    const auto quads = bit_cast<Pack<Quad, 2>>(share);
+    quad(first_pixel(slot), 0) = quads[0];
+    quad(first_pixel(slot), 4) = quads[1];
+    __syncthreads();
+    if (slot >= kOctet || at.image >= p.images || channels.first >= channels.end) return;
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kPanelSlots; ++i) total += sum(octet, first_pixel(i), slot);
+    p.moments[int64_t{at.index} * channels.end + channels.first + slot] = total;
+  }
+};
+
+// The source starts a panel's copies in `fetch`. Once they have landed, each warp calls `complete`,
+// which must leave its octet of the input in the tile.
+template <bool Sums, class Tile, class Source, class Epilogue>
+__device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Source& source,
+                                     const Epilogue& epilogue) {
+  const int first_octet = blockIdx.x * Tile::kOctets;
+  const fused::Channels channels = {(first_octet + tile.octet) * kOctet, p.octets * kOctet};
+  const bool multiplies = first_octet + tile.warp < p.octets;
+  const bool finishes = channels.first < channels.end;
+
+  int strip = blockIdx.y, rows_left = p.rows.length;
+  Panel next = tile.locate(p, strip);
+  tile.fetch_weights(p);
+  source.fetch(next);
+  const auto constants =
+      epilogue.load_constants({min(channels.first, channels.end - kOctet), channels.end});
+  await_blocks_copies();
+  const auto taps = tile.diagonal_taps();
+
+  fused::Values total = {};
+  while (true) {
+    if (multiplies) {
+      source.complete();
+      tile.convolve(taps);
+    }
+    __syncthreads();
+    const Panel at = next;
+    const bool ends_strip = (rows_left -= Tile::kRows) == 0;
+    if (ends_strip) {
+      next = tile.locate(p, strip += gridDim.y);
+      rows_left = p.rows.length;
+    } else {
+      next.row += Tile::kRows * p.rows.dilation;
+    }
+    if (strip < p.strips) source.fetch(next);
+    if (finishes) tile.finish(p, at, epilogue, constants, channels, total);
+    if (Sums && ends_strip) {
+      tile.store_moments(p, at, channels, total);
+      total = {};
+    }
+    if (strip >= p.strips) return;
+    await_blocks_copies();
+  }
+}
+
+// The input as it lies in x.
+template <class Tile>
+struct Copied {
+  const Tile& tile;
+  const Fixed& p;
+
+  __device__ __forceinline__ void fetch(Panel at) const {
+    const int octet = blockIdx.x * Tile::kOctets + tile.octet;
+    if (octet >= p.octets) return;
+    tile.for_each_cell(p, at, [&](int cell, const Chunk* pixel, bool is_inside) {
+      start_copy(tile.shared + cell * Tile::kCellPitch + tile.octet, pixel + octet, is_inside);
+    });
+  }
+
+  __device__ __forceinline__ void complete() const {}
+};
+
+template <class Epilogue>
+struct Parameters {
+  Fixed fixed;
+  Epilogue epilogue;
+};
+
+// The grid is the blocks that share the channels, by those that share the strips.
+template <class Tile, int Resident, bool Sums, class Epilogue>
+__global__ void __launch_bounds__(Tile::kThreads, Resident)
+    depthwise_kernel(const __grid_constant__ Parameters<Epilogue> p) {
+  extern __shared__ Chunk chunks[];
+  const Tile tile = {chunks};
+  await_earlier_kernels();
+  walk<Sums>(tile, p.fixed, Copied<Tile>{tile, p.fixed}, p.epilogue);
+}
+
+}  // namespace fusedconv::depthwise
