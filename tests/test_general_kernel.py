@@ -29,7 +29,9 @@ def norm_and_relu(x, is_per_image):
     shape = (len(x) if is_per_image else 1, x.shape[1], *[1] * (x.dim() - 2))
     operands = [noise(*shape, device=x.device) for _ in range(2)]
     expression = make.expression(make("relu", make("add", make("mul", own, scale), shift)))
-    fusion = Fusion(Pointwise(expression, (), FLOAT), tuple(map(describe, operands)), (describe(x),))
+    fusion = Fusion(
+        Pointwise(expression, (), FLOAT), tuple(map(describe, operands)), (describe(x),)
+    )
     return fusion, operands, torch.addcmul(operands[1], x, operands[0]).relu().to(x.dtype)
 
 
@@ -49,7 +51,9 @@ class Layer:
         pairs = list(zip(before, options.get("after", before), strict=True))[::-1]
         padded = F.pad(x.double().cpu(), [amount for pair in pairs for amount in pair])
         convolve = F.conv2d if sides == 2 else F.conv3d
-        self.sums = convolve(padded, self.weight.double().cpu(), None, stride, 0, dilation, self.groups).to(device)
+        self.sums = convolve(
+            padded, self.weight.double().cpu(), None, stride, 0, dilation, self.groups
+        ).to(device)
         self.fused = Fused(self.sums.shape, dtype, device, options.get("is_busy", False), margin)
         self.problem = FusedConv(
             *(describe(self.x), describe(self.weight), stride, before, dilation, self.groups),

@@ -7,7 +7,7 @@ import torch
 
 from fusedconv.activations import Activation
 from fusedconv.backends.problem import Fusion
-from fusedconv.graph.composite import Group, maps_read_by
+from fusedconv.graph.composite import Group
 from fusedconv.graph.expression import NUMBER, OPERAND, TERM, Builder, Symbol
 from fusedconv.graph.graph import Node
 from fusedconv.graph.ops import Pointwise
@@ -86,12 +86,10 @@ class FusionBuilder(Builder):
         return Fusion(op, *(tuple(v.spec for v in values) for values in (self.operands, results)))
 
 
-def prologue_of(group: Group) -> tuple[Value, Fusion | None, list[Value]]:
-    """The value that the group's kernel reads, its prologue, and that one's other operands."""
-    node = group.prologue
-    if node is None:
-        return group.core.inputs[0], None, []
-    (x,) = maps_read_by(node)
-    builder = FusionBuilder(x)
-    builder.add_pointwise(node)
-    return x, builder.fusion(node.results), builder.operands
+def prologue_of(group: Group) -> tuple[Fusion | None, list[Value]]:
+    """An elementwise one, with its operands after the group's `x`."""
+    if group.prologue is None:
+        return None, []
+    builder = FusionBuilder(group.x)
+    builder.add_pointwise(group.prologue)
+    return builder.fusion(group.prologue.results), builder.operands

@@ -180,7 +180,9 @@ def run_in_turn(steps: Sequence[tuple[Node, Kernel]], known: dict[Any, Any]) -> 
         known |= {value: value.spec.empty() for value in node.results if value not in known}
         places = [known[value] for value in node.results]
         made = kernel.run(list(map(known.get, node.inputs)), places)
-        for place, result in zip(places, made if type(made) in (list, tuple) else [made], strict=True):
+        for place, result in zip(
+            places, made if type(made) in (list, tuple) else [made], strict=True
+        ):
             if result is not place:
                 place.copy_(result)
     return known

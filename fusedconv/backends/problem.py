@@ -57,7 +57,9 @@ class ConvProblem:
     @property
     def result(self) -> TensorSpec:
         shape, pitch = self.out_shape, self.pitch
-        strides = pitched_strides(shape, pitch) if pitch else dense_strides(shape, self.channels_last)
+        strides = (
+            pitched_strides(shape, pitch) if pitch else dense_strides(shape, self.channels_last)
+        )
         return TensorSpec(shape, strides, self.dtype, self.x.device)
 
     def _pitch_to_read(self, spec: TensorSpec | None, shape: tuple[int, ...]) -> int:

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedconv.graph.graph import Node
-from fusedconv.graph.ops import Composite, Moments, Part, Pointwise
+from fusedconv.graph.ops import Composite, Conv, Moments, Part, Pointwise
 from fusedconv.graph.values import Value
 
 
 class Group(NamedTuple):
-    """A node with the neighbours that its kernel could take in, in their order."""
+    """A node with the neighbours that its kernel could take in, in their order.
+
+    The prologue is elementwise, or the 1x1 convolution that expands a depthwise one's input.
+    """
 
     prologue: Node | None
     core: Node
@@ -19,6 +22,16 @@ class Group(NamedTuple):
     @property
     def nodes(self) -> list[Node]:
         return [node for node in self if node]
+
+    @property
+    def expansion(self) -> Node | None:
+        return self.prologue if self.prologue and type(self.prologue.op) is Conv else None
+
+    @property
+    def x(self) -> Value:
+        """The feature map that it starts from."""
+        is_elementwise = self.prologue and not self.expansion
+        return maps_read_by(self[0])[0] if is_elementwise else self.nodes[0].inputs[0]  # type: ignore[arg-type]
 
 
 def compose(nodes: Sequence[Node], results: Sequence[Value], choice: Any = None) -> Node:
@@ -49,7 +62,7 @@ def parts_of(node: Node) -> list[Node]:
 
 
 def group_of(nodes: Sequence[Node]) -> Group:
-    start = int(type(nodes[0].op) is Pointwise)
+    start = int(type(nodes[0].op) is Pointwise or type(nodes[1].op) is Conv)
     after = {type(node.op): node for node in nodes[start + 1 :]}
     return Group(nodes[0] if start else None, nodes[start], *map(after.get, (Pointwise, Moments)))
 

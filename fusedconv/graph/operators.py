@@ -26,7 +26,11 @@ UPSAMPLINGS = frozenset(
     {"upsample_nearest2d", "_upsample_nearest_exact2d", "upsample_bilinear2d", "upsample_bicubic2d"}
 )
 # Those on feature maps that a kernel of ours can run between a prologue and an epilogue.
-SAMPLINGS = UPSAMPLINGS - {"upsample_bicubic2d"} | {"avg_pool2d", "pixel_shuffle", "constant_pad_nd"}
+SAMPLINGS = UPSAMPLINGS - {"upsample_bicubic2d"} | {
+    "avg_pool2d",
+    "pixel_shuffle",
+    "constant_pad_nd",
+}
 # They take an input in any layout, and their result follows it.
 FOLLOWERS = UPSAMPLINGS | {
     *("avg_pool2d", "_adaptive_avg_pool2d", "pixel_shuffle", "pixel_unshuffle"),

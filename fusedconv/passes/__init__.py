@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from fusedconv.graph.graph import Graph
+from fusedconv.passes import composition
 from fusedconv.passes.arena import place
 from fusedconv.passes.boundaries import separate_boundaries
-from fusedconv.passes import composition
 from fusedconv.passes.concatenation import distribute_norms
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.fusion import MayFold, fuse

@@ -47,6 +47,19 @@ class _Composer:
         is_read_once = reader and not others and reader.inputs[0] is node.result
         return bool(is_read_once and len(maps_read_by(node)) == 1 and _takes_prologue(reader))  # type: ignore[arg-type]
 
+    def _is_expansion(self, node: Any, core: Node) -> bool:
+        """A 1x1 convolution that only a depthwise one reads."""
+        if not (self._is_free(node, ops.Conv) and type(core.op) is ops.Conv and core.op.groups > 1):
+            return False
+        is_plain = node.inputs[1].spec.shape[2:] == (1, 1) and not node.inputs[4]
+        is_depthwise = core.inputs[1].spec.shape[1] == 1
+        return (
+            is_plain
+            and is_depthwise
+            and _takes_prologue(node)
+            and self._users[node.result] == [core]
+        )
+
     def _epilogues(self, y: Value) -> Iterator[Node]:
         readers: Any = self._users[y]
         for node in readers:
@@ -67,7 +80,8 @@ class _Composer:
 
     def _group(self, core: Node) -> Group:
         source = self._producers.get(core.inputs[0])
-        group = Group(source if self._is_prologue(source) else None, core, None, None)
+        is_joinable = self._is_prologue(source) or self._is_expansion(source, core)
+        group = Group(source if is_joinable else None, core, None, None)
         longer = (group._replace(epilogue=node) for node in self._epilogues(core.result))
         group = next((each for each in longer if self._position(each) is not None), group)
         if type(core.op) is ops.Conv:
@@ -77,8 +91,10 @@ class _Composer:
         return group
 
     def stored(self, group: Group) -> list[Value]:
+        """A kernel sums only what it stores."""
         made = (value for node in group.nodes for value in node.results)
-        return [v for v in made if any(user not in group.nodes for user in self._users[v])]
+        inner = [node for node in group[:3] if node]
+        return [value for value in made if any(user not in inner for user in self._users[value])]
 
     def composites(self, choose: Choose) -> Iterator[tuple[Group, Any, int]]:
         """Each group that is to be one node, with how it runs and where."""
@@ -96,7 +112,10 @@ class _Composer:
 
 
 def _has_neighbours(graph: Graph) -> bool:
-    return any(type(node.op) in (ops.Pointwise, ops.Moments) for node in graph.nodes)
+    return any(
+        type(op) in (ops.Pointwise, ops.Moments) or (type(op) is ops.Conv and op.groups > 1)
+        for op in (node.op for node in graph.nodes)
+    )
 
 
 def composable(graph: Graph) -> list[tuple[Group, list[Value]]]:

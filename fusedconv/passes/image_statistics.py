@@ -35,7 +35,9 @@ def _moments(x: Value, powers: int, layers: tuple[str, ...]) -> Node:
     return Node(Moments(), (x,), (_table(shape, torch.float64, x),), layers)
 
 
-def _normalising(x: Value, y: Value, groups: int, eps: float, affine: Any, layers: Any) -> list[Node]:
+def _normalising(
+    x: Value, y: Value, groups: int, eps: float, affine: Any, layers: Any
+) -> list[Node]:
     moments, shape = _moments(x, 2, layers), x.spec.shape
     scale, shift = (_table((*shape[:2], *[1] * len(shape[2:])), torch.float32, x) for _ in "ab")
     op, operands = NormFactors(_pixels(x), groups, eps), (shift, x, scale)
@@ -77,7 +79,9 @@ class _Rewriter:
 
     def _unrepeated(self, vector: Value | None, channels: int) -> Value | None:
         cast = self._producers.get(vector)  # type: ignore[arg-type]
-        repeat = self._made_by(cast.inputs[0] if cast and type(cast.op) is Copy else vector, "repeat")
+        repeat = self._made_by(
+            cast.inputs[0] if cast and type(cast.op) is Copy else vector, "repeat"
+        )
         source = repeat and repeat.inputs[0]
         is_vector = source and source.spec.shape == (channels,) and source.root not in self._pinned
         return source if is_vector else None
@@ -142,7 +146,9 @@ class _Rewriter:
         while True:
             skipped: list[Node] = []
             operand, node = self._reader(value, skipped)
-            is_unary = node and node.inputs == (operand,) and node.result.spec[::2] == operand.spec[::2]
+            is_unary = (
+                node and node.inputs == (operand,) and node.result.spec[::2] == operand.spec[::2]
+            )
             if not (is_unary and type(node.op) is Call and operators.is_pointwise(node.op)):
                 break
             lowering.made[operand] = symbol
@@ -187,7 +193,12 @@ class _Rewriter:
 
     def add(self, node: Node) -> None:
         op = node.op
-        if type(op) is not Call or op.name not in _RULES or node.has_effect or any(node.results[1:]):
+        if (
+            type(op) is not Call
+            or op.name not in _RULES
+            or node.has_effect
+            or any(node.results[1:])
+        ):
             return
         if node.result and node.result not in self._pinned:
             _RULES[op.name](self, node, op)

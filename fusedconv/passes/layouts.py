@@ -19,7 +19,17 @@ from fusedconv.graph.layout import (
     same_order,
     suggests_channels_last,
 )
-from fusedconv.graph.ops import Call, Conv, Copy, Epilogue, Fold, LayerNorm, LiveNorm, MaxPool, NormInputs
+from fusedconv.graph.ops import (
+    Call,
+    Conv,
+    Copy,
+    Epilogue,
+    Fold,
+    LayerNorm,
+    LiveNorm,
+    MaxPool,
+    NormInputs,
+)
 from fusedconv.graph.values import Value
 
 _MOST_IMAGE_CHANNELS = 4  # A first layer's kernels read so few in any dtype and layout.

@@ -151,7 +151,11 @@ class _Recogniser:
         x, weight, bias, *geometry, is_transposed, _, groups = op.bind(node.inputs)[0]
         sides = len(x.spec.shape) - 2
         is_trainable = sides == 2 and not is_transposed
-        if not x.spec.count or (is_transposed and groups > 1) or (self._has_gradients and not is_trainable):
+        if (
+            not x.spec.count
+            or (is_transposed and groups > 1)
+            or (self._has_gradients and not is_trainable)
+        ):
             return
         stride, padding, dilation = (tuple(each * (sides // len(each))) for each in geometry)
         conv = Conv(stride, padding, dilation, groups, node.layers[0] if node.layers else None)

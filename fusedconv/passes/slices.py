@@ -34,7 +34,11 @@ def _is_dense_map(value: Value) -> bool:
 def _is_channel_view(value: Value) -> bool:
     """Whether it is some channels of its root, or all of them."""
     own, root = value.spec, value.root.spec
-    is_alike = (own.shape[:1], own.shape[2:], own.dtype) == (root.shape[:1], root.shape[2:], root.dtype)
+    is_alike = (own.shape[:1], own.shape[2:], own.dtype) == (
+        root.shape[:1],
+        root.shape[2:],
+        root.dtype,
+    )
     return (
         is_alike
         and len(own.shape) > 2
@@ -94,7 +98,9 @@ class _Slicer:
         if type(op) is not ops.Call:
             return False
         if op.is_view:
-            return op.name in _CHANNEL_VIEWS and all(map(_is_channel_view, filter(None, reader.results)))
+            return op.name in _CHANNEL_VIEWS and all(
+                map(_is_channel_view, filter(None, reader.results))
+            )
         return op.name == "cat" or op.name in operators.FOLLOWERS | operators.INDIFFERENT
 
     def _may_be_slice(self, value: Value) -> bool:
@@ -126,7 +132,9 @@ class _Slicer:
         starts = [sum(map(_channels, parts[:i])) for i in range(len(parts))]
 
         def are_at(whole: Value, first: int) -> list[bool]:
-            return [self._location(p) == (whole, first + s) for p, s in zip(parts, starts, strict=True)]
+            return [
+                self._location(p) == (whole, first + s) for p, s in zip(parts, starts, strict=True)
+            ]
 
         first = self._location(parts[0])
         if first and all(are_at(*first)) and self._may_be_slice(y):

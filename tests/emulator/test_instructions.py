@@ -152,7 +152,9 @@ COPY_THAT_ARRIVES = f"""
 
 
 def row_map(offset=0, stride=128, rows=1):
-    return TensorMap(pointer(0, offset), (stride,), (64, 1), (64, rows), (1, 1), rank=2, swizzle=128)
+    return TensorMap(
+        pointer(0, offset), (stride,), (64, 1), (64, rows), (1, 1), rank=2, swizzle=128
+    )
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,16 @@ class _Plan:
         x, weight = self._at(x, g.x, g.x_pitch).float(), self._at(weight, g.weight).float()
         zeros, per_channel = [0] * len(g.stride), (1, g.y[1], *[1] * len(g.stride))
         if g.direction == FORWARD:
-            x = F.pad(x, [n for pair in zip(g.padding, g.padding_after, strict=True) for n in pair[::-1]][::-1])
+            x = F.pad(
+                x,
+                [n for pair in zip(g.padding, g.padding_after, strict=True) for n in pair[::-1]][
+                    ::-1
+                ],
+            )
             groups = g.x[1] // g.weight[1]
-            z = torch.convolution(x, weight, None, g.stride, zeros, g.dilation, False, zeros, groups)
+            z = torch.convolution(
+                x, weight, None, g.stride, zeros, g.dilation, False, zeros, groups
+            )
         else:
             arguments = x, torch.empty(g.y), weight, None, g.stride, g.padding, g.dilation, False
             z = torch.ops.aten.convolution_backward(*arguments, zeros, 1, (True, False, False))[0]
@@ -73,7 +80,9 @@ def _tagging(build, favourites):
     def build_and_tag(self, choice):
         if runner := build(self, choice):
             self.built = getattr(self, "built", 0) + 1
-            rank = 3 * (choice.kind not in favourites) - choice.pitched - choice.joins.bit_count() / 4
+            rank = (
+                3 * (choice.kind not in favourites) - choice.pitched - choice.joins.bit_count() / 4
+            )
             runner.microseconds = 2**rank + self.built / 1000
         return runner
 

@@ -42,7 +42,7 @@ def bind(gpu: Gpu, group: Group, results: Sequence[Value]) -> Bound | None:
         return launch and _bound(launch, core.inputs, core.results)
     if group.moments:
         return None
-    x, prologue, before = prologue_of(group)
+    x, (prologue, before) = group.x, prologue_of(group)
     builder = FusionBuilder(core.result, results)
     if type(op) is ops.LayerNorm:
         builder.add_epilogue(IDENTITY, (core.inputs[2], core.inputs[1], None, None), False)

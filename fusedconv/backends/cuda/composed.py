@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedconv.backends.cuda.choice import DEPTHWISE, GENERAL, IMAGE, PATCH, Choice
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch
-from fusedconv.backends.cuda.kernels import depthwise, first_layer
+from fusedconv.backends.cuda.kernels import depthwise, expansion, first_layer
 from fusedconv.backends.cuda.kernels.fused_expression import LANES
 from fusedconv.backends.cuda.kernels.hopper import general
 from fusedconv.backends.cuda.operands import Bound, BoundRunner, pitched_specs
@@ -34,27 +34,34 @@ class ComposedConv(NamedTuple):
     operands: list[Value]
     wanted: list[TensorSpec | None]  # None for an operand that is taken as it comes.
     results: list[Value]
+    first: FusedConv | None = None  # The expansion that makes its input.
+
+    def _ask(self, gpu: Gpu, function: str, choice: Choice) -> Any:
+        if self.first:
+            return getattr(expansion, function)(gpu, self.first, self.p, choice)
+        return getattr(_MODULES[choice.kind], function)(gpu, self.p, choice)
 
     def choices(self, gpu: Gpu) -> Iterator[Choice]:
         """The few that should be fastest."""
-        for module in dict.fromkeys(_MODULES.values()):
-            yield from module.choices(gpu, self.p)
+        if self.first:
+            return expansion.choices(gpu, self.first, self.p)
+        modules = dict.fromkeys(_MODULES.values())
+        return (choice for module in modules for choice in module.choices(gpu, self.p))
 
     def can_run(self, gpu: Gpu, choice: Choice) -> bool:
         """Also for a choice that was made for another size."""
         if _MODULES.get(choice.kind) is general:
-            return general.can_run(gpu, self.p, choice)
+            return not self.first and general.can_run(gpu, self.p, choice)
         return choice._replace(joins=0) in self.choices(gpu)
 
     def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
-        images, channels = self.p.out_shape[:2]
-        parts = _MODULES[choice.kind].moment_parts(gpu, self.p, choice)
+        (images, channels), parts = self.p.out_shape[:2], self._ask(gpu, "moment_parts", choice)
         strides = images * parts * channels, parts * channels, channels, 1
         shape = self.p.powers, images, parts, channels
         return TensorSpec(shape, strides, torch.float64, self.p.x.device)
 
     def launch(self, gpu: Gpu, choice: Choice) -> Launch:
-        return _MODULES[choice.kind].launch(gpu, self.p, choice)
+        return self._ask(gpu, "launch", choice)
 
     def bind(self, gpu: Gpu, choice: Choice) -> Bound:
         return Bound(self.launch(gpu, choice), self.operands, self.wanted, self.results)
@@ -116,23 +123,35 @@ def of_problem(p: ConvProblem) -> tuple[ComposedConv | None, list[Any]]:
     return _compose(p, inputs, (None, []), (builder.fusion([y]), builder.operands), [y]), inputs
 
 
+def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
+    assert group.expansion is not None
+    first = of_group(Group(None, group.expansion, None, None), group.expansion.results)
+    second = of_group(group._replace(prologue=None), results)
+    if not (first and second):
+        return None
+    operands, wanted = first.operands + second.operands[1:], first.wanted + second.wanted[1:]
+    return ComposedConv(second.p, operands, wanted, second.results, first.p)
+
+
 def of_group(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     """`results` are the group's values that must be stored."""
-    core, moments = group.core, group.moments
-    p, inputs = problem_of(core), list(core.inputs)
-    inputs[0], *before = prologue_of(group)
-    if group.prologue and inputs[0].spec.dtype != p.dtype:
+    if group.expansion:
+        return _expanded(group, results)
+    core, moments, x = group.core, group.moments, group.x
+    p, inputs = replace(problem_of(core), x=x.spec), [x, *core.inputs[1:]]
+    if group.prologue and x.spec.dtype != p.dtype:
         return None
-    maps = [value for value in results if not (moments and value is moments.result)]
+    maps, sums = [*results], []
     if moments:
+        maps.remove(moments.result)
         maps.sort(key=lambda value: value is not moments.inputs[0])
+        sums.append(moments.result)
     builder = FusionBuilder(core.result, maps)
     builder.add_epilogue(p.activation, inputs[2:], False)
     if group.epilogue:
         builder.add_pointwise(group.epilogue)
-    after = builder.fusion(maps), builder.operands
-    stored, powers = ([*maps, moments.result], moments.result.spec.shape[0]) if moments else (maps, 0)
-    return _compose(replace(p, x=inputs[0].spec), inputs, tuple(before), after, stored, powers)  # type: ignore[arg-type]
+    after, powers = (builder.fusion(maps), builder.operands), sums[0].spec.shape[0] if sums else 0
+    return _compose(p, inputs, prologue_of(group), after, maps + sums, powers)
 
 
 class ComposedRunner:

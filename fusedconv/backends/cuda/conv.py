@@ -53,9 +53,7 @@ def _search(problem: Problem, settings: Settings) -> AnySearch:
     return ConvSearch(problem, settings)
 
 
-def _select(
-    problem: Problem, settings: Settings, device: torch.device
-) -> Selection:
+def _select(problem: Problem, settings: Settings, device: torch.device) -> Selection:
     if _forced is None and settings in problem.runners:
         return problem.runners[settings]
     with _selecting, torch.cuda.device(device), torch.no_grad():

@@ -93,7 +93,9 @@ def launcher_for(
     lanes = 8 if all(spec.dtype.itemsize <= 2 for spec in whole) else 4
     is_small = max(spec.span for spec in (*operands, *results)) < _MOST_ELEMENTS_FOR_INT
     numbers = tuple(map(number, op.numbers or (0.0,)))
-    stores = [(y.dtype, _access(dims, i, lanes, True)) for i, y in enumerate(results, len(operands))]
+    stores = [
+        (y.dtype, _access(dims, i, lanes, True)) for i, y in enumerate(results, len(operands))
+    ]
     assert all(how in ("kDense", "kRow") for _, how in stores), "a result is dense, or a slice"
     kernel = instance(
         "pointwise::pointwise_kernel",
@@ -127,5 +129,7 @@ class PointwiseRunner:
 
     def __call__(self, operands: list[Any], places: list[Any]) -> list[Any]:
         given = addresses(*operands, *places)
-        self.launcher(tuple([address % 16 == 0 for address in given[: self.operand_count]])).launch(given)
+        self.launcher(tuple([address % 16 == 0 for address in given[: self.operand_count]])).launch(
+            given
+        )
         return places

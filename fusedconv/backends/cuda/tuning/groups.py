@@ -19,7 +19,6 @@ from fusedconv.backends.cuda.operands import BoundRunner
 from fusedconv.backends.cuda.problems import problem_of
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
-from fusedconv.backends.fusions import prologue_of
 from fusedconv.backends.nodes import Kernel
 from fusedconv.graph.composite import Group, compose, group_of, parts_of
 from fusedconv.graph.graph import Node
@@ -72,7 +71,9 @@ class GroupProblem:
             joins = subset | EPILOGUE * bool(group.epilogue)
             if joins and (conv := self.composed(joins)):
                 most = None if subset == subsets[0] else _MOST_CHOICES_FOR_A_PART
-                yield from (c._replace(joins=joins) for c in itertools.islice(conv.choices(gpu), most))
+                yield from (
+                    c._replace(joins=joins) for c in itertools.islice(conv.choices(gpu), most)
+                )
 
     def launches(self, gpu: Gpu) -> Iterator[Launch]:
         for choice in self.choices(gpu):
@@ -87,8 +88,11 @@ def _problem(op: Composite, inputs: Any, results: Any, kernel_for: Any) -> Group
 
 def group_problem(group: Group, results: list[Value], kernel_for: Any) -> GroupProblem:
     """Equal layers share one."""
-    core = replace(group.core, op=group.core.op._replace(layer=None, absorbed=()))  # type: ignore[call-arg]
-    node = compose(group._replace(core=core).nodes, results)
+    nodes = [
+        replace(n, op=n.op._replace(layer=None, absorbed=())) if type(n.op) is Conv else n
+        for n in group.nodes
+    ]
+    node = compose(nodes, results)
     specs = (tuple(value.spec for value in values) for values in (node.inputs, node.results))
     return _problem(node.op, *specs, kernel_for)
 
@@ -133,11 +137,13 @@ class GroupSearch:
         self._gpu, self._is_enabled = gpu_of(self._main.x.device.index), settings.cudnn_enabled
         main, node = ConvSearch(self._main, settings), problem.node
         assert type(node.op) is Composite
-        parts = [
+        parts: list[Any] = [
             (op.expression, sorted(op.per_channel), *others) if type(op) is Pointwise else others
             for op, *others in node.op.parts
         ]
         maps = [*node.inputs, *(v for v in node.results if v.spec.dtype != torch.float64)]
+        first = problem.group.expansion
+        parts += [ConvSearch(problem_of(first), settings).family] if first else []
         self.family = f"{main.family} | {digest(repr((parts, *map(_form, maps))).encode())}"
         self.key = f"{self.family} | {' '.join(str(v.spec.shape) for v in (*maps, *node.results))}"
         self.size, self._name = main.size, f"{main}, with its neighbours"
@@ -170,8 +176,9 @@ class GroupSearch:
     def trial(self) -> Trial:
         p, main = self._problem, self._main
         inputs, (_, core, _, moments) = p.node.inputs, p.group
-        assert type(core.op) is Conv
-        deviations = [deviations_of(main)[1] if v is core.inputs[1] else 1 for v in inputs]
+        convs = filter(None, (p.group.expansion, core))
+        weights = {node.inputs[1]: deviations_of(problem_of(node))[1] for node in convs}
+        deviations = [weights.get(value, 1) for value in inputs]
         trusted = GroupRunner(self._gpu, p, Choice(APART), plain.kernel_for)
         position = p.node.results.index(moments.result) if moments else None
         pixels = core.result.spec.count // core.result.spec.shape[0] // core.result.spec.shape[1]
@@ -188,6 +195,6 @@ class GroupSearch:
             main,
             [value.spec for value in inputs],
             *(deviations, trusted, 2 * torch.finfo(main.dtype).eps),
-            image=inputs.index(prologue_of(p.group)[0]),
+            image=inputs.index(p.group.x),
             comparable=comparable,
         )

@@ -53,7 +53,9 @@ class SplitRunner:
     def __call__(self, x: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
         into = self._place.empty() if into is None and self._place else into
         if self._on_slices:
-            return self._on_slices(self._convolve(x, weight, *[None] * 4, into=None), epilogue, into)
+            return self._on_slices(
+                self._convolve(x, weight, *[None] * 4, into=None), epilogue, into
+            )
         bare = self._convolve(x, weight, None, None, None, None, into=into)
         if into is None:
             into = bare = restrided(bare, self._strides)

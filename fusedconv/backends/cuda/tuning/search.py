@@ -9,7 +9,17 @@ from typing import NamedTuple
 import torch
 
 from fusedconv.backends.cuda import composed, native
-from fusedconv.backends.cuda.choice import COMPOSED, FUSED, HALO, OWN, PATCH, SPLIT, STEM, TORCH, Choice
+from fusedconv.backends.cuda.choice import (
+    COMPOSED,
+    FUSED,
+    HALO,
+    OWN,
+    PATCH,
+    SPLIT,
+    STEM,
+    TORCH,
+    Choice,
+)
 from fusedconv.backends.cuda.cudnn import gate
 from fusedconv.backends.cuda.cudnn.plans import describe_graph
 from fusedconv.backends.cuda.jit.compiler import compile_ahead
@@ -267,4 +277,6 @@ class ConvSearch:
         precision = 2**-10 if self._settings.tf32 else max(torch.finfo(p.dtype).eps, 2**-16)
         trusted = runners.build_runner(p, Choice(TORCH))
         sequel = batch_norm.take_statistics if p.feeds_norm else None
-        return Trial(p, p.specs, deviations_of(p), trusted, 2 * precision, sequel, writes_slice=bool(p.pitch))
+        return Trial(
+            p, p.specs, deviations_of(p), trusted, 2 * precision, sequel, writes_slice=bool(p.pitch)
+        )

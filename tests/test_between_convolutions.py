@@ -1,0 +1,274 @@
+"""What lies between convolutions: which steps a frozen model is left with, and its values.
+
+Each model runs on the reference backend, on emulated kernels that the tuner chose, and on a GPU.
+"""
+
+import contextlib
+import copy
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from fusedconv import explain, freeze
+from fusedconv.backends.cuda.choice import APART, COMPOSED, TORCH
+from fusedconv.backends.cuda.conv import forcing
+from tests.emulator.tuning import CUDNN, CUDNN_APART, OURS, tuning
+from tests.helpers import BFLOAT, HALF, NHWC, needs_hopper, noise, relative_error
+from tests.models import check, having, with_random_norms
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding=")
+
+
+class Case(NamedTuple):
+    forward: object
+    layers: object  # Makes those that it needs beside `Parts`.
+    steps: list  # Without the copies at both ends.
+    shape: tuple = (2, 8, 9, 11)
+
+    def model(self):
+        return with_random_norms(having(self.forward, **self.layers())).eval()
+
+
+CASES = {}
+
+
+def case(*steps, shape=(2, 8, 9, 11), **layers):
+    def add(forward):
+        def make():
+            return copy.deepcopy(layers)
+
+        CASES[forward.__name__] = Case(forward, make, list(steps), shape)
+
+    return add
+
+
+def conv(channels, filters, side=1, **options):
+    return nn.Conv2d(channels, filters, side, padding=side // 2, **options)
+
+
+FIRST, SECOND = "conv + bias + batch norm + relu", "conv + batch norm"
+CAT, BIASED = "concatenation", "conv + bias"
+
+
+@case(
+    BIASED + " + swish",
+    BIASED + " + swish + add",
+    CAT,
+    BIASED,
+    a=conv(8, 32),
+    b=conv(16, 16, 3),
+    c=conv(48, 8),
+)
+def split_and_concatenated(self, x):
+    first, second = F.silu(self.a(x)).chunk(2, 1)
+    return self.c(torch.cat([first, second, second + F.silu(self.b(second))], 1))
+
+
+@case(
+    *(FIRST, BIASED + " + leaky_relu", CAT, BIASED + " + leaky_relu", CAT, BIASED + " + mul + add"),
+    **{"a": conv(8, 16, 3), "b": conv(24, 16, 3), "c": conv(40, 8, 3)},
+)
+def growing(self, x):
+    x = self.first(x)
+    a = F.leaky_relu(self.a(x), 0.2)
+    b = F.leaky_relu(self.b(torch.cat([x, a], 1)), 0.2)
+    return self.c(torch.cat([x, a, b], 1)) * 0.2 + x
+
+
+@case(
+    *(FIRST, SECOND + " + copy", CAT, "batch norm + relu + conv + bias", CAT, BIASED),
+    **{"wide": nn.BatchNorm2d(24), "a": conv(24, 16, 3), "b": conv(40, 8)},
+)
+def nested_with_a_repeated_part_and_a_norm_before_a_convolution(self, x):
+    y = self.first(x)
+    z = self.second(y)
+    inner = torch.cat([z, y, z], 1)
+    return self.b(torch.cat([self.a(F.relu(self.wide(inner))), inner], 1))
+
+
+@case(
+    FIRST,
+    "max pool",
+    SECOND,
+    "upsample_bilinear2d",
+    CAT,
+    BIASED,
+    shape=(2, 8, 10, 12),
+    a=conv(16, 3, 3),
+)
+def u_net(self, x):
+    skip = self.first(x)
+    deep = F.interpolate(self.second(F.max_pool2d(skip, 2)), scale_factor=2.0, mode="bilinear")
+    return self.a(torch.cat([deep, skip], 1))
+
+
+@case(
+    BIASED,
+    "pixel_shuffle",
+    "mish + avg_pool2d + _prelu_kernel",
+    SECOND,
+    a=conv(8, 32),
+    p=nn.PReLU(8),
+)
+def shuffled_and_pooled(self, x):
+    y = F.pixel_shuffle(self.a(x), 2)
+    return self.second(self.p(F.avg_pool2d(F.mish(y), 2))), y
+
+
+@case(FIRST + " + sigmoid", SECOND + " + add")
+def a_second_output(self, x):
+    y = self.first(x)
+    gate = torch.sigmoid(y)
+    return self.second(gate) + y, gate
+
+
+@case(
+    BIASED + " + relu", BIASED, a=nn.Conv2d(8, 16, 3, 2), b=nn.Conv2d(16, 8, (2, 4), padding="same")
+)
+def padded_unevenly(self, x):
+    return self.b(F.relu(self.a(F.pad(x, (0, 1, 0, 1)))))
+
+
+@case(
+    *(BIASED + " + moments", "norm factors", "addcmul + silu + conv + bias + moments"),
+    *("norm factors", "addcmul + leaky_relu + conv + bias"),
+    **{"a": conv(8, 32, 3), "b": conv(32, 32, 3), "c": conv(32, 8)},
+    **{"group": nn.GroupNorm(4, 32), "instance": nn.InstanceNorm2d(32, affine=True)},
+)
+def group_and_instance_norm(self, x):
+    return self.c(F.leaky_relu(self.instance(self.b(F.silu(self.group(self.a(x)))))))
+
+
+@case(
+    *("conv + bias + batch norm + relu", "conv + bias + batch norm + relu", CAT, BIASED),
+    shape=(1, 8, 4, 6, 8),
+    a=nn.Sequential(nn.Conv3d(8, 16, 3, 2, 1), nn.BatchNorm3d(16), nn.ReLU()),
+    b=nn.Sequential(nn.ConvTranspose3d(16, 8, 3, 2, 1, 1), nn.BatchNorm3d(8), nn.ReLU()),
+    c=nn.Conv3d(16, 2, 1),
+)
+def volumes_and_a_transposed_convolution(self, x):
+    return self.c(torch.cat([x, self.b(self.a(x))], 1))
+
+
+@case(
+    *("conv + bias + batch norm + gelu", BIASED + " + add + tanh", BIASED),
+    shape=(2, 8, 37),
+    a=nn.Sequential(nn.Conv1d(8, 16, 5, 2, 4, 2), nn.BatchNorm1d(16), nn.GELU()),
+    b=nn.Conv1d(16, 16, 3, padding=1, groups=16),
+    c=nn.ConvTranspose1d(16, 4, 4, 2),
+)
+def sequences(self, x):
+    y = self.a(x)
+    return self.c(torch.tanh(self.b(y) + y))
+
+
+@case(
+    *("conv + bias + swish + conv + bias + swish + moments", "squeeze-excite", "mul + conv + bias"),
+    **{"a": conv(8, 48), "b": conv(48, 48, 5, groups=48), "c": conv(48, 8)},
+    excite=torchvision.ops.SqueezeExcitation(48, 6, nn.SiLU),
+)
+def inverted_residual(self, x):
+    return self.c(self.excite(F.silu(self.b(F.silu(self.a(x))))))
+
+
+@case(
+    *(BIASED + " + relu", BIASED + " + relu + moments", "squeeze-excite", "mul + conv + bias"),
+    **{"a": conv(8, 48), "b": conv(48, 48, 3, groups=2), "c": conv(48, 8)},
+    gate=nn.Sequential(nn.Linear(48, 4, bias=False), nn.ReLU(), nn.Linear(4, 48), nn.Hardsigmoid()),
+)
+def groups_and_a_gate_of_linear_layers(self, x):
+    y = F.relu(self.b(F.relu(self.a(x))))
+    return self.c(y * self.gate(y.mean((2, 3))).view(2, 48, 1, 1))
+
+
+@case(
+    *(FIRST, BIASED, "layer norm", BIASED + " + gelu", BIASED + " + scale + add + copy"),
+    block=torchvision.models.convnext.CNBlock(8, 0.5, 0.0),
+)
+def convnext(self, x):
+    return self.block(self.first(x))
+
+
+@case(
+    BIASED + " + hardswish",
+    BIASED + " + moments",
+    "mean",
+    shape=(2, 3, 27, 24),
+    a=conv(3, 16, 3, stride=2),
+    b=conv(16, 24),
+)
+def first_layer_and_global_pool(self, x):
+    return self.b(F.hardswish(self.a(x))).mean((2, 3))
+
+
+def run_frozen(name, dtype, device="cpu"):
+    """Its error is at most 1.5 times that of PyTorch in the same dtype."""
+    model = CASES[name].model().to(device)
+    x = noise(*CASES[name].shape, device=device, layout=NHWC)
+    frozen = freeze(model, dtype)
+    with torch.no_grad():
+        exact = tree_leaves(copy.deepcopy(model).double()(x.double()))
+        eager = tree_leaves(copy.deepcopy(model).to(dtype)(x.to(dtype)))
+    for _ in range(3 if device == "cuda" else 1):
+        for ours, theirs, right in zip(tree_leaves(frozen(x)), eager, exact, strict=True):
+            assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right)
+    (plan,) = explain(frozen).plans
+    return [launch for launch in plan.launches if launch.operation != "copy"]
+
+
+def steps_of(launches):
+    return [re.sub(r"aten\.(\w+)\.\w+", r"\1", launch.operation) for launch in launches]
+
+
+each_case = pytest.mark.parametrize("name", CASES)
+emulated = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
+
+
+@each_case
+def test_the_steps_that_are_left(name):
+    assert steps_of(run_frozen(name, BFLOAT)) == CASES[name].steps
+
+
+@each_case
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_float32_gives_the_plain_models_values(name, device, channels_last):
+    x = noise(*CASES[name].shape, device=device)
+    check(CASES[name].model(), device, x, channels_last=channels_last)
+
+
+@emulated
+@each_case
+def test_our_kernels_run_every_step(name):
+    with tuning(OURS):
+        launches = run_frozen(name, BFLOAT)
+    assert steps_of(launches) == CASES[name].steps
+    others = [each for each in launches if "PyTorch" in each.kernel or "cuDNN" in each.kernel]
+    assert len(others) == (name in ("sequences", "volumes_and_a_transposed_convolution"))
+
+
+@emulated
+@pytest.mark.parametrize("favourites", [CUDNN, CUDNN_APART, (TORCH, APART)])
+@pytest.mark.parametrize(
+    "name", ["growing", "padded_unevenly", "volumes_and_a_transposed_convolution", "sequences"]
+)
+def test_other_gpus_have_cudnn_with_our_kernels_between(name, favourites):
+    with tuning(favourites, (8, 6)):
+        launches = run_frozen(name, BFLOAT)
+    expected = "PyTorch convolution" if TORCH in favourites else "cuDNN"
+    assert all(expected in each.kernel for each in launches if each.operation.startswith("conv "))
+
+
+@pytest.mark.gpu
+@each_case
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT])
+@pytest.mark.parametrize("way", ["tuned", pytest.param("ours", marks=needs_hopper), "slices"])
+def test_on_a_gpu(name, dtype, way):
+    accepts = {"ours": lambda c: c.kind in COMPOSED, "slices": lambda c: c.pitched}.get(way)
+    with forcing(accepts, lambda _: True) if accepts else contextlib.nullcontext():
+        run_frozen(name, dtype, "cuda")
