@@ -111,6 +111,22 @@ class Writer:
         source = f"torch.cat([{', '.join(map(str, parts))}], {self.rng.choice([1, -3])})"
         self.new(source, v, sum(part.channels for part in parts))
 
+    def grow(self, v):
+        """Concatenations of multiples of 8 channels, which are written in place if they can be."""
+        choice, parts = self.rng.choice, [self.unit(v, 16)]
+        if choice([True, False]):
+            whole = parts.pop()
+            parts += [
+                self.new(f"{whole}[:, {i}:{i + 8}]", v, 8, memory=whole.memory) for i in (0, 8)
+            ]
+        for _ in range(self.rng.randint(1, 3)):
+            last = self.norm(self.maps[-1], True) if choice([True, False]) else self.maps[-1]
+            parts.append(self.unit(last, choice([8, 16])))
+            chosen = choice([parts, parts, parts[::-1], parts[-2:], [*parts, parts[0]]])
+            source = f"torch.cat([{', '.join(map(str, chosen))}], 1)"
+            whole = self.new(source, v, sum(part.channels for part in chosen))
+            parts = choice([parts, [whole]])
+
     def split(self, v):
         if (c := v.channels) >= 4:
             a = self.rng.randrange(2, c - 1)
@@ -167,7 +183,9 @@ class Writer:
             self.new(f"torch.cat([{up}, {other}], 1)", up, c + other.channels)
 
     def excite(self, v):
-        layer = self.member(f"nn.Conv2d({v.channels}, {v.channels}, 1)")
+        c = v.channels
+        two = f"nn.Sequential(nn.Conv2d({c}, 5, 1), nn.{self.rng.choice(LAYERS)}, nn.Conv2d(5, {c}, 1))"
+        layer = self.member(self.rng.choice([f"nn.Conv2d({c}, {c}, 1)", two]))
         mean = self.rng.choice([f"{v}.mean((2, 3), True)", f"F.adaptive_avg_pool2d({v}, 1)"])
         self.new(f"{v} * {layer}({mean}).sigmoid()", v)
 
@@ -175,6 +193,11 @@ class Writer:
         c, k = v.channels, self.rng.choice(WIDTHS)
         layers = self.member(f"nn.Sequential(nn.LayerNorm({c}, 0.01), nn.Linear({c}, {k}))")
         self.new(f"F.gelu({layers}({v}.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)", v, k)
+
+    def padded(self, v):
+        sides = self.rng.choice([(1, 1, 1, 1), (0, 2, 2, 0), (2, 0, 1, 1)])
+        layer = self.member(f"nn.Conv2d({v.channels}, 8, 3)")
+        self.new(f"{layer}(F.pad({v}, {sides}, value={self.rng.choice([0, 0, 1])}))", v, 8)
 
     def child(self, v):
         if self.depth < 2:
@@ -210,6 +233,7 @@ class Writer:
         steps = [self.unit, self.unit, self.residual, self.residual, self.norm, self.act]
         steps += [self.combine, self.concatenate, self.split, self.reshape, self.overwrite]
         steps += [self.reuse, self.pool, self.upsample, self.excite, self.linear, self.child]
+        steps += [self.grow, self.padded]
         steps += [self.effect] * 4 * self.impure
         first = self.rng.choices(steps, k=self.rng.randint(2, 4 if self.depth else 9))
         first.insert(self.rng.randrange(len(first) + 1), self.unit)

@@ -64,10 +64,10 @@ class _Composer:
         readers: Any = self._users[y]
         for node in readers:
             is_whole = self._is_free(node, ops.Pointwise) and y in maps_read_by(node)
+            fits = is_whole and readers.count(node) == 1 and len(node.results) <= _MOST_RESULTS
             # If y must be stored anyway, a prologue saves more than a second result does.
-            if is_whole and readers.count(node) == 1 and len(node.results) <= _MOST_RESULTS:
-                if len(readers) == 1 or not self._is_prologue(node):
-                    yield node
+            if fits and (len(readers) == 1 or not self._is_prologue(node)):
+                yield node
 
     def _position(self, group: Group) -> int | None:
         """Where it can run: after all that it reads, and before all that reads it."""

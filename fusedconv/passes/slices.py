@@ -14,12 +14,11 @@ from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import ALIGNED_CHANNELS, pitch_of, pitched_strides, same_order
 from fusedconv.graph.values import Value
+from fusedconv.passes.lowering import FLOATS
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CHANNEL_VIEWS = {"split", "split_with_sizes", "slice", "alias", "detach"}
 _TAKE_SLICES = (ops.Pointwise, ops.Copy, ops.MaxPool, ops.Moments, ops.LayerNorm, ops.Concatenation)
 _IDENTITY = Expression((), (Symbol(OPERAND, 0),))
-_COPY = ops.Pointwise(_IDENTITY, (), torch.float32, absorbed=("copy",))
 Location = tuple[Value, int]  # The widest concatenation, and a channel of it.
 
 
@@ -46,6 +45,13 @@ def _is_channel_view(value: Value) -> bool:
         and root.strides[1] == 1
         and value.offset + own.shape[1] <= root.shape[1]
     )
+
+
+def _copy(value: Value, layers: tuple[str, ...]) -> Node:
+    """As a pointwise node, which the kernel that makes the value can take in."""
+    precision = torch.promote_types(value.spec.dtype, torch.float32)
+    op = ops.Pointwise(_IDENTITY, (), precision, absorbed=("copy",))
+    return Node(op, (value,), (value.like(),), layers)
 
 
 def _whole_values(parts: Sequence[Value]) -> Iterator[Value]:
@@ -75,7 +81,7 @@ class _Slicer:
         return (
             rank > 2
             and dim % rank == 1
-            and y.spec.dtype in _DTYPES
+            and y.spec.dtype in FLOATS
             and y.spec.device == self._device
             and _is_dense_map(y)
             and None not in self._users[y]
@@ -148,7 +154,7 @@ class _Slicer:
         for i, is_there in enumerate(are_at(whole, channel)):
             if not is_there:
                 if not self._may_be_slice(parts[i]):
-                    copies.append(Node(_COPY, (parts[i],), (parts[i].like(),), cat.layers))
+                    copies.append(_copy(parts[i], cat.layers))
                     parts[i] = copies[-1].result
                 self._put(parts[i], (whole, channel + starts[i]))
         cat.op, cat.inputs = ops.Concatenation(), tuple(parts)

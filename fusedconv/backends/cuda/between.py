@@ -57,6 +57,6 @@ def bind(gpu: Gpu, group: Group, results: Sequence[Value]) -> Bound | None:
     elif type(op) is ops.Mean:
         launch = None if prologue else squeeze.mean_launch(gpu, x.spec, op.pixels, epilogue)
     elif sampling := resizing.sampling_of(op, x.spec):
-        if not prologue or resizing.takes_prologue(sampling):
-            launch = resizing.launch(gpu, sampling, x.spec, prologue, epilogue)
+        is_cheap = not prologue or resizing.takes_prologue(sampling)
+        launch = resizing.launch(gpu, sampling, x.spec, prologue, epilogue) if is_cheap else None
     return launch and _bound(launch, [x, *before, *builder.operands], results)

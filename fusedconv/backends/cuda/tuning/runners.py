@@ -1,6 +1,6 @@
 """Turns a choice into a callable that takes a problem's six operands and returns its result.
 
-It also takes `into`, aligned memory that lies as the result does, which may yet come back elsewhere.
+It also takes `into`, aligned memory with the result's strides. That may yet come back elsewhere.
 """
 
 import dataclasses
