@@ -79,7 +79,7 @@ struct Tile {
 
   struct Weights {
     uint32_t of[kProducts][kSteps];
-    int offsets[kSteps];  // In bytes, from a patch's first pair to the one for this lane.
+    int offsets[kSteps];  // In bytes, from a window's first pair to the one for this lane.
   };
 
   __device__ __forceinline__ bool has_pair(int step) const {
@@ -93,8 +93,8 @@ struct Tile {
       // Every kPairs steps a lane is four taps on, so most addresses differ by a constant.
       const int depth = step % kPairs * 4 + lane % 4, pair = depth % kPairs;
       const int skipped = step / kPairs * 4, tap = skipped + depth / kPairs;
-      const int pixel = tap / Across::kTaps * Down::kDilation * kRowPitch +
-                        tap % Across::kTaps * Across::kDilation + lane / 4 * Across::kStride;
+      constexpr int kWrap = Down::kDilation * kRowPitch - Across::kTaps * Across::kDilation;
+      const int pixel = tap * Across::kDilation + tap / Across::kTaps * kWrap;
       weights.offsets[step] = (pixel * kPairs + pair) * sizeof(uint32_t);
 #pragma unroll
       for (int j = 0; j < kProducts; ++j) {
@@ -173,7 +173,8 @@ struct Tile {
   // Of the patch at this place in the tile.
   __device__ __forceinline__ Sums multiply(const Weights& weights, int row, int column) const {
     constexpr int kToNextRow = Down::kStride * kRowPitch * kPairs;
-    const uint32_t* patch = shared + row * kToNextRow + column * Across::kStride * kPairs;
+    const uint32_t* window =
+        shared + row * kToNextRow + (column + lane / 4) * Across::kStride * kPairs;
     Sums sums = {};
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
@@ -181,7 +182,7 @@ struct Tile {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (step + i / 2 == kSteps || !has_pair(step + i / 2)) continue;
-        const char* upper = reinterpret_cast<const char*>(patch) + weights.offsets[step + i / 2];
+        const char* upper = reinterpret_cast<const char*>(window) + weights.offsets[step + i / 2];
         x[i] = reinterpret_cast<const uint32_t*>(upper)[i % 2 * kToNextRow];
       }
 #pragma unroll
