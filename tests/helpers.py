@@ -11,6 +11,7 @@ import torch
 
 from fusedconv.backends.cuda import conv as cuda_conv
 from fusedconv.backends.cuda import native, nodes, problems
+from fusedconv.backends.cuda.tuning import groups
 from fusedconv.graph.graph import Node
 from fusedconv.graph.values import Value, describe
 from fusedconv.ops import conv, conv_checks
@@ -113,6 +114,7 @@ def forget_plans():
     conv_checks.check_cached.cache_clear()
     problems.conv_problem.cache_clear()
     problems.joined_problem.cache_clear()
+    groups.known_problem.cache_clear()
     cuda_conv.shared_tuner.cache_clear()
 
 

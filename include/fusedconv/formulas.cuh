@@ -6,8 +6,14 @@ namespace fusedconv {
 // A rough one is good to about six digits, which is plenty for a result of 16 bits.
 template <bool Rough, class F>
 __device__ __forceinline__ F logistic(F x) {
-  if constexpr (Rough) return __fdividef(1, 1 + __expf(-x));
-  return 1 / (1 + exp(-x));
+  if constexpr (Rough) {
+    // Without care for denormals, these take half the instructions of CUDA's own.
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.4426950408889634f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + x));
+    return x;
+  } else {
+    return 1 / (1 + exp(-x));
+  }
 }
 
 // A NaN wins, as in PyTorch.

@@ -100,10 +100,6 @@ def tuning(favourites=OURS, capability=(9, 0)):
     def microseconds(self, runner, *estimate):
         return runner.microseconds
 
-    def forget():
-        forget_plans()
-        groups._problem.cache_clear()
-
     searches = search.ConvSearch, joined.JoinedSearch, groups.GroupSearch
     patches = [
         *(mock.patch.object(each, "build", _tagging(each.build, favourites)) for each in searches),
@@ -127,6 +123,6 @@ def tuning(favourites=OURS, capability=(9, 0)):
     with emulating(capability) as emulation, contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patch)
-        forget()
-        stack.callback(forget)
+        forget_plans()
+        stack.callback(forget_plans)
         yield emulation

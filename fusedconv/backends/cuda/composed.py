@@ -1,6 +1,7 @@
 """Convolutions on the kernels that take any prologue and epilogue: their choices and operands."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +28,13 @@ _MODULES: dict[str, Any] = {
 }
 
 
+@functools.lru_cache(1024)
+def _choices(gpu: Gpu, first: FusedConv | None, p: FusedConv) -> list[Choice]:
+    if first:
+        return list(expansion.choices(gpu, first, p))
+    return [c for module in dict.fromkeys(_MODULES.values()) for c in module.choices(gpu, p)]
+
+
 class ComposedConv(NamedTuple):
     """A problem, and the values that its kernel's addresses belong to."""
 
@@ -41,18 +49,14 @@ class ComposedConv(NamedTuple):
             return getattr(expansion, function)(gpu, self.first, self.p, choice)
         return getattr(_MODULES[choice.kind], function)(gpu, self.p, choice)
 
-    def choices(self, gpu: Gpu) -> Iterator[Choice]:
+    def choices(self, gpu: Gpu) -> list[Choice]:
         """The few that should be fastest."""
-        if self.first:
-            return expansion.choices(gpu, self.first, self.p)
-        modules = dict.fromkeys(_MODULES.values())
-        return (choice for module in modules for choice in module.choices(gpu, self.p))
+        return _choices(gpu, self.first, self.p)
 
     def can_run(self, gpu: Gpu, choice: Choice) -> bool:
         """Also for a choice that was made for another size."""
-        if _MODULES.get(choice.kind) is general:
-            return not self.first and general.can_run(gpu, self.p, choice)
-        return choice._replace(joins=0) in self.choices(gpu)
+        is_known = choice.kind == DEPTHWISE if self.first else choice.kind in _MODULES
+        return is_known and self._ask(gpu, "can_run", choice)
 
     def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
         (images, channels), parts = self.p.out_shape[:2], self._ask(gpu, "moment_parts", choice)

@@ -227,6 +227,12 @@ def choices(gpu: Gpu, p: FusedConv) -> Iterator[Choice]:
         yield from best_choices({tile: _walk(gpu, p, tile) for tile in tiles(p)})
 
 
+def can_run(gpu: Gpu, p: FusedConv, choice: Choice) -> bool:
+    """Also for a choice that was made for another size."""
+    tile = Tile.of(choice)
+    return takes(gpu, p) and tile in tiles(p) and _walk(gpu, p, tile).resident > 0
+
+
 def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
     return _walk(gpu, p, Tile.of(choice)).parts
 

@@ -57,6 +57,12 @@ def choices(gpu: Gpu, first: FusedConv, second: FusedConv) -> Iterator[Choice]:
         yield from depthwise.best_choices(walks)
 
 
+def can_run(gpu: Gpu, first: FusedConv, second: FusedConv, choice: Choice) -> bool:
+    tile = Tile.of(choice)
+    is_known = _takes(gpu, first, second) and tile in depthwise.tiles(second)
+    return is_known and _walk(gpu, first, second, tile).resident > 0
+
+
 def moment_parts(gpu: Gpu, first: FusedConv, second: FusedConv, choice: Choice) -> int:
     return _walk(gpu, first, second, Tile.of(choice)).parts
 

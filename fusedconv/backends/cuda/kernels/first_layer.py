@@ -59,6 +59,10 @@ class _Tile(NamedTuple):
     team_size: int
 
 
+def _tile_of(choice: Choice) -> _Tile:
+    return _Tile(*(value for _, value in choice.knobs))
+
+
 def _pairs(p: FusedConv) -> int:
     return ceil_div(p.x.shape[1], 2)
 
@@ -133,13 +137,18 @@ def choices(gpu: Gpu, p: FusedConv) -> Iterator[Choice]:
         yield Choice(IMAGE, engine=0, knobs=tuple(enumerate(tile)))
 
 
+def can_run(gpu: Gpu, p: FusedConv, choice: Choice) -> bool:
+    """Also for a choice that was made for another size."""
+    return _takes(gpu, p) and _Plan(gpu, p, _tile_of(choice)).resident > 0
+
+
 def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
     """It takes no problem that asks for moments."""
     return 0
 
 
 def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
-    tile = _Tile(*(value for _, value in choice.knobs))
+    tile = _tile_of(choice)
     plan, (_, epilogue) = _Plan(gpu, p, tile), fused_expression.bind(None, p.epilogue, 2)
     axes = (
         instance("fusedconv::first_layer::Axis", *each)

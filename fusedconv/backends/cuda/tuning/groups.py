@@ -81,7 +81,7 @@ class GroupProblem:
 
 
 @functools.lru_cache(1024)
-def _problem(op: Composite, inputs: Any, results: Any, kernel_for: Any) -> GroupProblem:
+def known_problem(op: Composite, inputs: Any, results: Any, kernel_for: Any) -> GroupProblem:
     values = (tuple(map(Value, specs)) for specs in (inputs, results))
     return GroupProblem(Node(op, *values), kernel_for)
 
@@ -94,7 +94,7 @@ def group_problem(group: Group, results: list[Value], kernel_for: Any) -> GroupP
     ]
     node = compose(nodes, results)
     specs = (tuple(value.spec for value in values) for values in (node.inputs, node.results))
-    return _problem(node.op, *specs, kernel_for)
+    return known_problem(node.op, *specs, kernel_for)
 
 
 class GroupRunner:

@@ -194,8 +194,7 @@ class _Tiling(NamedTuple):
     def is_valid(self) -> bool:
         p = self.p
         if self.is_rectangle:
-            suits = not (p.prologue and self.loads[1:] != (1, 1)) and max(self.patch) <= 256
-            suits = suits and not (p.prologue and not _has_patches(p))
+            suits = max(self.patch) <= 256 and (not p.prologue or _has_patches(p))
         else:
             is_plain = len(p.x.shape) == 4 and not p.prologue
             suits = p.groups == 1 and not p.powers and (_is_matrix(p) or is_plain)
@@ -258,19 +257,14 @@ def _tilings(gpu: Gpu, p: FusedConv) -> Iterator[_Tiling]:
                         yield best
 
 
-@functools.lru_cache(1024)
-def _ranked(gpu: Gpu, p: FusedConv) -> list[Choice]:
-    costs = {tiling: tiling.cost(gpu) for tiling in _tilings(gpu, p)}
+def choices(gpu: Gpu, p: FusedConv) -> list[Choice]:
+    """The few that should be fastest."""
+    costs = {tiling: tiling.cost(gpu) for tiling in _tilings(gpu, p)} if _takes(gpu, p) else {}
     best: dict[tuple[bool, int, int], Choice] = {}
     for tiling in sorted(costs, key=costs.__getitem__):
         if costs[tiling] <= _MOST_COST_RATIO * min(costs.values()):
             best.setdefault((tiling.is_rectangle, tiling.filters, tiling.products), tiling.choice)
     return list(best.values())[:_MOST_CHOICES]
-
-
-def choices(gpu: Gpu, p: FusedConv) -> Iterator[Choice]:
-    """The few that should be fastest."""
-    return iter(_ranked(gpu, p) if _takes(gpu, p) else ())
 
 
 def can_run(gpu: Gpu, p: FusedConv, choice: Choice) -> bool:
