@@ -3,19 +3,19 @@
 import argparse
 import collections
 import contextlib
-import logging
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusedconv.cli.errors import CommandError, require
+from fusedconv.cli.errors import CommandError, briefly, require
 from fusedconv.cli.photos import read_photo, sample_photo
+from fusedconv.cli.progress import showing_progress
 from fusedconv.runtime.explain import explain
 from fusedconv.runtime.models import freeze
 
@@ -37,15 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--explain", action="store_true", help="list every layer and its kernel")
 
 
-def _briefly(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
-
-
 def _check_readable(weights: Path) -> None:
     try:
         require("timm.models").load_state_dict(str(weights))
     except Exception as error:  # Each file format has its own.
-        raise CommandError(f"{weights} is damaged or holds no weights: {_briefly(error)}") from None
+        raise CommandError(f"{weights} is damaged or holds no weights: {briefly(error)}") from None
 
 
 def _load_model(name: str, weights: Path | None) -> nn.Module:
@@ -64,7 +60,7 @@ def _load_model(name: str, weights: Path | None) -> nn.Module:
             "--model must name what they belong to" if weights else "offline, pass --weights FILE"
         )
         raise CommandError(
-            f"cannot load the timm model {name} ({hint}): {_briefly(error)}"
+            f"cannot load the timm model {name} ({hint}): {briefly(error)}"
         ) from None
 
 
@@ -75,19 +71,6 @@ def _labeller(model: nn.Module) -> Callable[[int], str]:
         return lambda index: names[index]
     subset = data.infer_imagenet_subset(model)
     return data.ImageNetInfo(subset).index_to_description if subset else "class {}".format
-
-
-@contextlib.contextmanager
-def _showing_progress() -> Iterator[None]:
-    log, handler = logging.getLogger("fusedconv"), logging.StreamHandler()
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
 
 
 def _milliseconds(model: Callable[[Tensor], Any], batch: Tensor) -> float:
@@ -115,7 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
             return model(x)
 
     frozen = freeze(model, torch.float16 if on_gpu else None)
-    with _showing_progress():
+    with showing_progress():
         ours, theirs = frozen(batch).float().softmax(1), unfused(batch).float().softmax(1)
 
     label = _labeller(model)

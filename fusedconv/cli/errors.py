@@ -8,6 +8,10 @@ class CommandError(Exception):
     pass
 
 
+def briefly(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
 def require(name: str) -> ModuleType:
     """Imports one of the demo's and the benchmark's optional dependencies."""
     try:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from pathlib import Path
 
 import torch
@@ -15,12 +14,14 @@ from fusedconv.cli.bench import (
     models,
     networks,
     overheads,
+    own_model,
     pointwise,
     startup,
     stylegan,
+    sweep,
     training,
 )
-from fusedconv.cli.bench.harness import FAILURE, Bench, Row, format_table
+from fusedconv.cli.bench.harness import FAILURE, Bench, Row, format_table, require_gpu
 from fusedconv.cli.errors import CommandError, require
 
 SUITES = {
@@ -38,15 +39,19 @@ SUITES = {
     "host": overheads.host,
     "bias_act": stylegan.bias_act,
     "upfirdn2d": stylegan.upfirdn2d,
+    "sweep": sweep.sweep,
 }
+_DEFAULT_SUITES = [name for name in SUITES if name != "sweep"]  # It tunes 120 networks.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(SUITES)}")
+    suites = f"default: {' '.join(_DEFAULT_SUITES)}; only if named: sweep"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=suites)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     parser.add_argument("--charts", type=Path, metavar="FOLDER", help="draw charts into it")
     parser.add_argument("--only", default="", metavar="REGEX", help="only cases whose name matches")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    own_model.add_arguments(parser.add_argument_group("one network, in place of the suites"))
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -54,13 +59,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if arguments.json and not arguments.json.resolve().parent.is_dir():
         raise CommandError(f"there is no folder for {arguments.json}")
+    own_model.check_arguments(arguments)
+    if arguments.model is not None:
+        own_model.run(arguments)
+        return
     if arguments.charts and not arguments.charts.is_dir():
         raise CommandError(f"{arguments.charts} is not a folder")
     if arguments.charts:
         require("matplotlib")
-    if not torch.cuda.is_available():
-        raise CommandError("the benchmark needs a CUDA GPU, and PyTorch finds none")
-    os.environ["FUSEDCONV_STRICT"] = "1"  # A fallback must not be timed under our name.
+    require_gpu()
     torch.backends.cudnn.benchmark = True
     torch.manual_seed(0)
     bench = Bench(arguments.only, with_compile=not arguments.no_compile)
@@ -77,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1))
 
-    for name in arguments.suites or SUITES:
+    for name in arguments.suites or _DEFAULT_SUITES:
         suites[name] = []
         save()
         for row in SUITES[name](bench):

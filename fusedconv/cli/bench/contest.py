@@ -21,21 +21,21 @@ from fusedconv.cli.bench.processes import Turn
 _COMPILED_LAST = {"YOLOv8s"}
 
 
-def _floating(outputs: Any) -> list[Tensor]:
+def floating_tensors(outputs: Any) -> list[Tensor]:
     return [y for y in tree_leaves(outputs) if isinstance(y, Tensor) and y.is_floating_point()]
 
 
 def error_of(outputs: Any, expected: Any) -> float:
     """Each output counts alike, or a detector's boxes in pixels would hide all the others."""
-    pairs = zip(_floating(outputs), _floating(expected), strict=True)
+    pairs = zip(floating_tensors(outputs), floating_tensors(expected), strict=True)
     squares = [harness.relative_error(harness.ends(y), exact) ** 2 for y, exact in pairs]
     return math.sqrt(statistics.fmean(squares))
 
 
-def _exact(model: nn.Module, x: Tensor) -> Any:
+def exact_outputs(model: nn.Module, x: Tensor, dtype: torch.dtype = torch.float64) -> Any:
     # PyTorch's own 3-D convolution would unfold its input into tens of gigabytes.
-    with torch.backends.cudnn.flags(enabled=x.dim() == 5, benchmark=False):
-        return copy.deepcopy(model).double()(harness.ends(x).double().contiguous())
+    with torch.backends.cudnn.flags(enabled=x.dim() == 5, benchmark=False, allow_tf32=False):
+        return copy.deepcopy(model).to(dtype)(harness.ends(x).to(dtype).contiguous())
 
 
 def _compiled_out_of_turn(model: nn.Module, turn: Turn) -> Any:
@@ -97,7 +97,7 @@ def _columns(title: str, values: Mapping[str, float]) -> Row:
 def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool, turn: Turn) -> Row:
     warm = _contestants(model, x, with_compile, compile_last, turn)
     calls: dict[str, Callable[[], Any]] = {name: each.call for name, each in warm.items()}
-    expected = _exact(model, x)
+    expected = exact_outputs(model, x)
     errors = {name: error_of(call(), expected) for name, call in calls.items()}
     report: Any = explain(warm[OURS].model)
     plans, reasons = len(report.plans), {k: str(v) for k, v in report.in_python.items()}
@@ -120,14 +120,18 @@ def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool,
     }
 
 
-def on_the_gpu(name: str, batch: int, with_compile: bool, lock: str) -> Row:
-    """Runs in a process of its own, whose end frees the GPU's memory and then the turn."""
-    torch.manual_seed(0)
-    model, x = zoo.build(name, batch)
+def prepare_gpu() -> None:
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())  # Graphs cannot be captured on the default one.
     # cuBLAS keeps workspaces, which would count against whoever used it first.
     square = torch.ones(64, 64, device="cuda", dtype=torch.float16)
     F.linear(square @ square, square, square[0])
+
+
+def on_the_gpu(name: str, batch: int, with_compile: bool, lock: str) -> Row:
+    """Runs in a process of its own, whose end frees the GPU's memory and then the turn."""
+    torch.manual_seed(0)
+    model, x = zoo.build(name, batch)
+    prepare_gpu()
     x = x.to("cuda", torch.float16)
     return measure(model.cuda(), x, with_compile, name in _COMPILED_LAST, Turn(lock))

@@ -3,6 +3,7 @@
 import functools
 import gc
 import operator
+import os
 import re
 import statistics
 import sys
@@ -28,6 +29,12 @@ _MICROSECONDS_PER_GRAPH = 2000
 _MOST_CALLS_PER_GRAPH = 20
 _MICROSECONDS_PER_LOOP = 20_000
 _FEWEST_CALLS_PER_LOOP = 5
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise CommandError("the benchmark needs a CUDA GPU, and PyTorch finds none")
+    os.environ["FUSEDCONV_STRICT"] = "1"  # A fallback must not be timed under our name.
 
 
 def _event_microseconds(call: Call) -> float:

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from fusedconv.cli.bench import contest, harness, processes
@@ -26,11 +26,19 @@ CASES = (
 )
 
 
-def _run(case: str, with_compile: bool, lock: str, threads: int, name: str, batch: int) -> Row:
+def _run(
+    case: str,
+    measure: Callable[..., Row],
+    with_compile: bool,
+    lock: str,
+    threads: int,
+    name: str,
+    batch: int,
+) -> Row:
     try:
         with tempfile.TemporaryDirectory() as cache:
             figures = processes.call(
-                contest.on_the_gpu,
+                measure,
                 *(name, batch, with_compile, lock),
                 FUSEDCONV_CACHE_DIR=cache,
                 OMP_NUM_THREADS="1",
@@ -41,15 +49,17 @@ def _run(case: str, with_compile: bool, lock: str, threads: int, name: str, batc
     return {"case": case, **figures}
 
 
-def networks(bench: Bench) -> Iterator[Row]:
-    """fp16 inference in microseconds; the lead is torch.compile's replay over ours from Python"""
-    cases = {f"{name} batch {batch}": (name, batch) for name, batch in CASES}
+def in_processes(
+    bench: Bench, measure: Callable[..., Row], listed: Sequence[tuple[str, int]], with_compile: bool
+) -> Iterator[Row]:
+    """`measure` takes a listed name and batch, `with_compile`, and the path of the GPU's lock."""
+    cases = {f"{name} batch {batch}": (name, batch) for name, batch in listed}
     wanted = [case for case in cases if bench.wants(case)]
     # A quarter of the cores stay free, so that compiling does not slow whoever is being timed.
     cores = max(len(os.sched_getaffinity(0)) * 3 // 4, 1)
     workers = max(min(len(wanted), cores), 1)
     with tempfile.NamedTemporaryFile() as lock:
-        options = bench.with_compile, lock.name, cores // workers
+        options = measure, with_compile, lock.name, cores // workers
         pool = ThreadPoolExecutor(workers)
         try:
             jobs = [pool.submit(_run, case, *options, *cases[case]) for case in wanted]
@@ -61,3 +71,8 @@ def networks(bench: Bench) -> Iterator[Row]:
                 yield row
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def networks(bench: Bench) -> Iterator[Row]:
+    """fp16 inference in microseconds; the lead is torch.compile's replay over ours from Python"""
+    return in_processes(bench, contest.on_the_gpu, CASES, bench.with_compile)

@@ -14,6 +14,7 @@ from fusedconv.cli.errors import require
 # As in trained networks. At full strength, random residual blocks amplify rounding errors.
 _BRANCH_SCALE = 0.2
 _LARGEST_FITTING_SIDE = 256
+_SCALE_NAMES, _LARGEST_SILENT_SCALE = ("weight", "gamma", "gain", "scale"), 1e-3
 
 
 def _yolo() -> nn.Module:
@@ -109,6 +110,17 @@ def _fit_norms(model: nn.Module, x: Tensor) -> None:
             nn.init.uniform_(norm.bias, 0.5, 1.5)
     fitted(x)
     model.load_state_dict(fitted.state_dict())
+
+
+@torch.no_grad()
+def as_if_trained(model: nn.Module, x: Tensor) -> nn.Module:
+    """Any library's new model in eval mode, with statistics that fit inputs like `x`."""
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.squeeze().dim() <= 1 and any(word in name for word in _SCALE_NAMES)
+        if is_scale and parameter.abs().max() <= _LARGEST_SILENT_SCALE:
+            parameter.fill_(_BRANCH_SCALE)
+    _fit_norms(model.eval(), x)
+    return model
 
 
 def layout_of(x: Tensor) -> torch.memory_format:
