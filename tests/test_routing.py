@@ -1,5 +1,7 @@
 """Tracers, transforms and subclasses get plain operators; torch.compile gets registered ones."""
 
+import copy
+
 import onnxruntime
 import pytest
 import torch
@@ -166,6 +168,30 @@ class Network(torch.nn.Module):
 
     def forward(self, x):
         return self.blur(self.act(self.conv(self.block(x))))
+
+
+class Stopping(Network):
+    def forward(self, x):
+        y = self.conv(x)
+        with torch.no_grad():
+            constant = self.blur(fusedconv.bias_act(y, act="lrelu"))
+        return self.blur(y) * constant + super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Network, Stopping])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_pass_through_our_ops_in_a_fused_model(device, kind, create_graph):
+    plain = kind().to(device)
+    model, exact = fusedconv.fuse(copy.deepcopy(plain)), plain.double()
+    for _ in range(4):
+        x = image(device)
+        ours, right = (
+            torch.autograd.grad(m(given).square().sum(), m.parameters(), create_graph=create_graph)
+            for m, given in ((model, x), (exact, x.double()))
+        )
+        flat = (torch.cat([grad.flatten() for grad in grads]) for grads in (ours, right))
+        assert_close(*flat, slack=4)
+    assert not fusedconv.explain(model).in_python
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -120,6 +120,7 @@ class Recorder:
         is_cast = name in functions.CASTS
         is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         self._casts = is_autocast and not is_cast
+        self._tape.caller_has_gradients = torch.is_grad_enabled()
         try:
             result = function(*args, **kwargs)
         except Exception:

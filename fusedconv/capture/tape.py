@@ -51,6 +51,7 @@ class Tape:
         self.weights: list[Tensor] = []
         self._inputs, self._reachable, self._compute = inputs, reachable, compute
         self._allows_gradients = torch.is_grad_enabled()
+        self.caller_has_gradients = self._allows_gradients  # As the latest function was called.
         self.saved = SavedTensors(self._placeholder_in)
         self._has_gradient: dict[Value, bool] = {}  # For each weight that has been read.
         self._has_effects = False
@@ -123,7 +124,9 @@ class Tape:
 
     def _read(self, call: Call, tensors: list[Tensor], values: list[Value]) -> None:
         """Notes which values have a gradient, and detaches those whose gradient stops here."""
-        is_tracked = torch.is_grad_enabled()
+        # Our own operators get here from within a Function, which has turned gradients off.
+        is_ours = call.target.namespace == "fusedconv"
+        is_tracked = self.caller_has_gradients if is_ours else torch.is_grad_enabled()
         for position, (tensor, value) in enumerate(zip(tensors, values, strict=True)):
             root, has_gradient = value.root, is_tracked and tensor.requires_grad
             if has_gradient and not self._allows_gradients:
