@@ -83,3 +83,21 @@ def upfirdn2d(x, f, up=1, down=1, padding=0, flip_filter=False, gain=1):
     spread = F.pad(spread, [min(pad, 0) for pad in (x0, x1, y0, y1)])
     windows = spread.unfold(2, f.shape[0], down_y).unfold(3, f.shape[1], down_x)
     return gain * (windows * f).sum((4, 5))
+
+
+def filtered_lrelu(
+    x,
+    fu=None,
+    fd=None,
+    b=None,
+    up=1,
+    down=1,
+    padding=0,
+    gain=None,
+    slope=0.2,
+    clamp=None,
+    flip_filter=False,
+):
+    z = upfirdn2d(bias_act(x, b), fu, up, 1, padding, flip_filter, up**2)
+    z = bias_act(z, act="leaky_relu", alpha=slope, gain=gain, clamp=clamp)
+    return upfirdn2d(z, fd, 1, down, 0, flip_filter)

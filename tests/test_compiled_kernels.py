@@ -18,7 +18,7 @@ from fusedconv.backends.cuda import foresight
 from fusedconv.backends.cuda.jit import compiler, nvrtc
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher
 from fusedconv.backends.cuda.jit.structs import PointerField, TensorMap, leaves
-from fusedconv.backends.cuda.kernels import batch_norm, epilogue, pointwise, resample
+from fusedconv.backends.cuda.kernels import batch_norm, epilogue, filtered, pointwise, resample
 from fusedconv.backends.cuda.kernels.channel_pass import Extent
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
@@ -27,6 +27,7 @@ from fusedconv.graph.expression import FORMULAS, NUMBER, OPERAND, Builder, Symbo
 from fusedconv.graph.layout import dense_strides
 from fusedconv.graph.ops import LiveNorm, Pointwise
 from fusedconv.graph.values import TensorSpec
+from fusedconv.ops.filtered_lrelu_checks import check_filtered_lrelu
 from tests.helpers import BFLOAT, DOUBLE, DTYPES, FLOAT, HALF
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
@@ -71,7 +72,7 @@ def spilled_bytes(binary):
     return sum(map(int, re.search(r"(\d+) bytes spill stores, (\d+) bytes", binary.log).groups()))
 
 
-def assert_all_compile(found, gpu):
+def assert_all_compile(found, gpu, may_spill=True):
     """Returns the kernels' names."""
     launches = {}
     for each in found:
@@ -83,7 +84,7 @@ def assert_all_compile(found, gpu):
         binaries = list(pool.map(functools.partial(compiled, gpu=gpu), launches.values()))
     for variant, binary in zip(launches, binaries, strict=True):
         assert binary.image.startswith(b"\x7fELF")
-        if variant.header.startswith("hopper/"):
+        if variant.header.startswith("hopper/") or not may_spill:
             assert spilled_bytes(binary) == 0, variant.kernel
             assert "serialized" not in binary.log, binary.log
     return {re.search(r"\w+_kernel", variant.kernel)[0] for variant in launches}
@@ -212,6 +213,25 @@ def test_each_upfirdn2d_kernel_compiles(gpu):
         found.append(resample.launch_for(x, separable, Resampling(axis, axis, False, 1.0), True))
     kinds = "streaming", "tiled", "general"
     assert assert_all_compile(found, gpu) == {f"upfirdn2d_{kind}_kernel" for kind in kinds}
+
+
+@pytest.mark.parametrize(
+    "dtype, up, fd, channels_last",
+    [(HALF, 2, (12,), False), (BFLOAT, 4, (12, 12), False), (FLOAT, 4, (12,), True)],
+)
+def test_filtered_lrelu_compiles_forward_and_backward(gpu, dtype, up, fd, channels_last):
+    x = image(2, 8, 64, 64, dtype=dtype, channels_last=channels_last)
+    tensors = x.empty(), torch.ones(6 * up), torch.ones(fd), None
+    problem = check_filtered_lrelu(tensors, (up, 2, 9, 1.0, 0.2, 256, False, "cuda"), cache=False)
+    y = image(2, 8, *[problem.down.rows.out] * 2, dtype=dtype, channels_last=channels_last)
+    separable, is_hopper = (True, len(fd) == 1), gpu.capability == compiler.HOPPER
+    modes = [filtered.WRITES_SLOPES] + [filtered.NO_SLOPES] * is_hopper
+    found = [filtered.launch_for(gpu, x, separable, False, problem, mode) for mode in modes]
+    backward = y, separable[::-1], False, problem.transposed(), filtered.READS_SLOPES
+    found.append(filtered.launch_for(gpu, *backward))
+    assert assert_all_compile(found, gpu, may_spill=not is_hopper) == {"filtered_lrelu_kernel"}
+    has_tensor_cores = dtype != FLOAT and gpu.capability != compiler.OLDEST
+    assert all(("TensorCores" in each.variant.kernel) == has_tensor_cores for each in found)
 
 
 def test_a_field_in_the_wrong_place_does_not_compile():

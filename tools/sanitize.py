@@ -5,7 +5,15 @@ import re
 import subprocess
 import sys
 
-KERNELS = ("batch_norm", "bias_act", "hopper", "pointwise", "upfirdn2d", "weights")
+KERNELS = (
+    "batch_norm",
+    "bias_act",
+    "filtered_lrelu",
+    "hopper",
+    "pointwise",
+    "upfirdn2d",
+    "weights",
+)
 FILES = [f"tests/test_{name}.py" for name in KERNELS]
 # Too slow there, or they use the profiler, which cannot run beside the sanitizer.
 LEFT_OUT = ["billion", "gradcheck", "hundreds", "kinks", "one_kernel", "one_launch", "tuner"]

@@ -65,7 +65,7 @@ def bias_act(
             check_tensor("b", b)
     specs = (x.shape, x.dtype, x.device), None if b is None else (b.shape, b.dtype, b.device)
     cached = _check_cached if is_eager else None
-    dim, activation = checked(_check, cached, *specs, dim, impl, act, alpha, gain, clamp)
+    dim, activation = checked(check_bias_act, cached, *specs, dim, impl, act, alpha, gain, clamp)
     route = PLAIN if impl == "ref" else route
     if route is AUTOGRAD:
         known_calls.remember(present, key, _bound(dim, activation))
@@ -82,7 +82,7 @@ def _bound(dim: int, activation: Activation) -> Any:
     return lambda x, b: _apply(x, b, dim, activation)
 
 
-def _check(x: Any, b: Any, dim: int, impl: str, *activation: Any) -> tuple[int, Activation]:
+def check_bias_act(x: Any, b: Any, dim: int, impl: str, *activation: Any) -> tuple[int, Activation]:
     shape, dtype, device = x
     check_float("x", dtype)
     check_output_size(shape)
@@ -101,7 +101,7 @@ def _check(x: Any, b: Any, dim: int, impl: str, *activation: Any) -> tuple[int, 
     return dim % len(shape), parse_activation(*activation)
 
 
-_check_cached = functools.lru_cache(1024, typed=True)(_check)
+_check_cached = functools.lru_cache(1024, typed=True)(check_bias_act)
 
 
 def apply_bias_act(

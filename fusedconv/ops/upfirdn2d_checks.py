@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedconv.activations import as_number
@@ -31,11 +32,13 @@ def parse_padding(padding: int | Sequence[int]) -> tuple[int, int, int, int]:
     return (pads[0], pads[0], pads[1], pads[1]) if len(pads) == 2 else tuple(pads)  # type: ignore[return-value]
 
 
-def _taps(shape: Sequence[int] | None) -> tuple[int, int]:
+def _taps(shape: Sequence[int] | None, name: str = "f") -> tuple[int, int]:
     if shape is None:
         return 1, 1
     if len(shape) not in (1, 2) or shape[0] == 0 or shape[-1] == 0:
-        raise ValueError(f"f must be a non-empty (taps,) or (fh, fw), got shape {tuple(shape)}")
+        raise ValueError(
+            f"{name} must be a non-empty (taps,) or (fh, fw), got shape {tuple(shape)}"
+        )
     return shape[-1], shape[0]
 
 
@@ -64,15 +67,23 @@ def _axis(name: str, size: int, up: int, down: int, before: int, after: int, tap
     return Axis(size, (padded - taps) // down + 1, up, down, before, taps)
 
 
-def _check(x: Any, f: Any, up: Any, down: Any, padding: Any, flip: Any, gain: Any) -> Resampling:
+def check_filter(name: str, f: Any, device: torch.device) -> tuple[int, int]:
+    """The width and height of a filter with this shape, dtype and device."""
+    if f is not None:
+        check_float(name, f[1])
+        check_device(name, f[2], device)
+    return _taps(None if f is None else f[0], name)
+
+
+def check_resampling(
+    x: Any, f: Any, up: Any, down: Any, padding: Any, flip: Any, gain: Any
+) -> Resampling:
+    """Each tensor is given as its shape, dtype and device."""
     shape, dtype, device = x
     check_float("x", dtype)
     if len(shape) != 4 or shape[2] == 0 or shape[3] == 0:
         raise ValueError(f"x must be (N, C, H, W) with H and W above 0, got shape {tuple(shape)}")
-    if f is not None:
-        check_float("f", f[1])
-        check_device("f", f[2], device)
-    width, height = _taps(None if f is None else f[0])
+    width, height = check_filter("f", f, device)
     (up_x, up_y), (down_x, down_y) = as_pair("up", up, 1), as_pair("down", down, 1)
     left, right, top, bottom = parse_padding(padding)
     rows = _axis("height", shape[2], up_y, down_y, top, bottom, height)
@@ -81,7 +92,7 @@ def _check(x: Any, f: Any, up: Any, down: Any, padding: Any, flip: Any, gain: An
     return Resampling(rows, columns, bool(flip), as_number("gain", gain))
 
 
-_check_cached = functools.lru_cache(1024, typed=True)(_check)
+_check_cached = functools.lru_cache(1024, typed=True)(check_resampling)
 
 
 def check_upfirdn2d(
@@ -93,4 +104,6 @@ def check_upfirdn2d(
         if f is not None:
             check_tensor("f", f)
     specs = (x.shape, x.dtype, x.device), None if f is None else (f.shape, f.dtype, f.device)
-    return checked(_check, _check_cached if cache else None, *specs, up, down, padding, flip, gain)
+    return checked(
+        check_resampling, _check_cached if cache else None, *specs, up, down, padding, flip, gain
+    )

@@ -32,7 +32,7 @@ _ENOUGH_THREADS = 128 * 1024
 _PLANES, _MOST_GROUPS, _SHARED_BYTES = 4, 4, 47 * 1024  # Of the tiled kernel.
 
 
-class _Axis(Struct):
+class AxisFields(Struct):
     size: Int
     out: Int
     up: Int
@@ -41,7 +41,7 @@ class _Axis(Struct):
     taps: Int
 
 
-class _Strides(Struct):
+class StrideFields(Struct):
     n: Long
     c: Long
     h: Long
@@ -54,10 +54,10 @@ class _Problem(Struct):
     filter: Pointer
     batch: Long
     channels: Long
-    rows: _Axis
-    columns: _Axis
-    x_strides: _Strides
-    y_strides: _Strides
+    rows: AxisFields
+    columns: AxisFields
+    x_strides: StrideFields
+    y_strides: StrideFields
     separable: Bool
     correlate: Bool
     gain: Double
@@ -199,8 +199,8 @@ def launch_for(x: TensorSpec, separable: bool, r: Resampling, is_aligned: bool) 
     """That of the fastest kernel that applies. `is_aligned` is to four elements."""
     strides = x.strides, output_layout(x.shape, x.strides, r)[1]
     p = _Problem(
-        *(*map(pointer, range(3)), *x.shape[:2], _Axis(*r.rows), _Axis(*r.columns)),
-        *(*(_Strides(*each) for each in strides), separable, r.correlate, r.gain),
+        *(*map(pointer, range(3)), *x.shape[:2], AxisFields(*r.rows), AxisFields(*r.columns)),
+        *(*(StrideFields(*each) for each in strides), separable, r.correlate, r.gain),
     )
     return _streaming(p, x, is_aligned) or _tiled(p, x.dtype) or _general(p, x.dtype)
 

@@ -1,0 +1,108 @@
+// A filter as a banded matrix for mma.sync, from compute capability 8.0 on.
+//
+// In every fragment, a register holds two neighbours in row lane / 4 of an 8x8 block. A product's
+// rounded sums can therefore be either operand of the next product, without leaving their thread.
+#pragma once
+
+#include "fusedconv/vector.cuh"
+
+namespace fusedconv::filtered {
+
+using Left = Pack<uint32_t, 4>;   // 16 x 16: rows 0-7 and 8-15 of columns 0-7, then of 8-15.
+using Right = Pack<uint32_t, 2>;  // 8 columns of the product, by 16 terms of the sum.
+using Sums = Pack<float, 4>;      // 16 x 8: two neighbours in rows 0-7, and two in rows 8-15.
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+template <class T>
+__device__ __forceinline__ void add_product(Sums& d, const Left& a, const Right& b) {
+#define FC_MMA(type)                                                        \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (is_same_v<T, Half>) {
+    FC_MMA("f16");
+  } else {
+    FC_MMA("bf16");
+  }
+#undef FC_MMA
+}
+
+// `row` is the start of the fragment's row lane % 16, in shared memory.
+template <class T>
+__device__ __forceinline__ Left load_left(const T* row) {
+  const uint32_t address = __cvta_generic_to_shared(row + lane() / 16 * 8);
+  Left a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(address)
+               : "memory");
+  return a;
+}
+
+// `row` is the start of the terms for the product's column lane % 8.
+template <class T>
+__device__ __forceinline__ Right load_right(const T* row) {
+  const uint32_t address = __cvta_generic_to_shared(row + lane() / 8 % 2 * 8);
+  Right b;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(b[0]), "=r"(b[1])
+               : "r"(address)
+               : "memory");
+  return b;
+}
+
+// What rounding to `pair` took from the two values.
+template <class T>
+__device__ __forceinline__ uint32_t remainders(float first, float second, uint32_t pair) {
+  const auto rounded = bit_cast<Pack<T, 2>>(pair);
+  return round_pair<T>(first - static_cast<float>(rounded[0]),
+                       second - static_cast<float>(rounded[1]));
+}
+
+// Taps as sums of two 16-bit numbers. Rounded ones would about double the result's error.
+template <class Fragment>
+struct Band {
+  Fragment high, low;
+};
+
+template <class T>
+__device__ __forceinline__ void add_product(Sums& d, const Band<Left>& band, const Right& data) {
+  add_product<T>(d, band.low, data);
+  add_product<T>(d, band.high, data);
+}
+
+template <class T>
+__device__ __forceinline__ void add_product(Sums& d, const Left& data, const Band<Right>& band) {
+  add_product<T>(d, data, band.low);
+  add_product<T>(d, data, band.high);
+}
+
+// Bands in shared memory, as each lane needs them.
+template <class Fragment, int Count>
+struct alignas(16) BandTable {
+  Fragment high[Count][kWarpSize], low[Count][kWarpSize];
+
+  __device__ __forceinline__ Band<Fragment> operator[](int band) const {
+    return {high[band][lane()], low[band][lane()]};
+  }
+
+  // tap(band, result, term) is the weight of one of 16 terms, in one of 16 or 8 results.
+  template <class T, int Threads, class Tap>
+  __device__ __forceinline__ void fill(Tap&& tap) {
+    constexpr int kRegisters = sizeof(Fragment) / 4, kHalves = kRegisters / 2;
+#pragma unroll 2
+    for (unsigned i = threadIdx.x; i < Count * kWarpSize * kRegisters; i += Threads) {
+      const int part = i % kRegisters, owner = i / kRegisters % kWarpSize;
+      const int band = i / kRegisters / kWarpSize;
+      const int result = owner / 4 + part % kHalves * 8, term = owner % 4 * 2 + part / kHalves * 8;
+      const float first = tap(band, result, term), second = tap(band, result, term + 1);
+      const uint32_t pair = round_pair<T>(first, second);
+      high[band][owner][part] = pair;
+      low[band][owner][part] = remainders<T>(first, second, pair);
+    }
+  }
+};
+
+}  // namespace fusedconv::filtered

@@ -1,0 +1,346 @@
+// filtered_lrelu's arithmetic for 16-bit types, as products with banded matrices.
+//
+// A warp takes 16 upsampled columns and walks down them in blocks of 16 rows. Upsampling along and
+// down, the activation and downsampling down the columns all stay in its registers. There a thread
+// has rows 4t to 4t + 3 of columns g and g + 8, where g = lane / 4 and t = lane % 4. After a
+// barrier, a warp takes 8 output columns and downsamples along the rows.
+//
+// A filter that is not separable is a sum over its rows, each a band that runs along a row of the
+// image. For 128 outputs with up 2, down 2 and 12 taps, a warp runs 32 products, or 68 if the
+// second filter is 12 x 12, and the halo adds about a fifth.
+#pragma once
+
+#include "fusedconv/filtered_lrelu/bands.cuh"
+#include "fusedconv/filtered_lrelu/tile.cuh"
+
+namespace fusedconv::filtered {
+
+// A power of two that the largest tap is between a half of and all of. Dividing by it keeps the
+// taps, and the sums between two passes, within float16's range.
+template <class Shape>
+__device__ __forceinline__ float magnitude(const Filter& f) {
+  float largest = f.taps ? 0 : 1;
+  for (int i = lane(); f.taps && i < Shape::kSize; i += kWarpSize)
+    largest = fmaxf(largest, fabsf(f.taps[i]));
+#pragma unroll
+  for (int offset = kWarpSize / 2; offset > 0; offset /= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, offset));
+  const int exponent = (__float_as_int(largest) >> 23) + 1;
+  return __int_as_float(min(max(exponent, 127 - 30), 127 + 30) << 23);
+}
+
+template <class S>
+class TensorCores {
+  using T = typename S::T;
+  using Up = typename S::Up;
+  using Down = typename S::Down;
+  static_assert(Up::kSeparable || S::kUp <= 2);
+
+  static constexpr int kAlongSteps = S::kWindowColumns / 16, kDownwardSteps = S::kWindowRows / 16;
+  static constexpr int kUpAlongBands =
+      (Up::kSeparable ? S::kWindowKinds : S::kUpRows) * kAlongSteps;
+  static constexpr int kUpDownwardBands = Up::kSeparable ? S::kWindowKinds * 2 * kDownwardSteps : 1;
+  static constexpr int kDownDownwardBands = Down::kSeparable ? S::kDown + S::kHaloBlocks : 1;
+  static constexpr int kDownSteps = S::kDownWindow / 16;
+  static constexpr int kDownRows = Down::kSeparable ? 1 : Down::kRows;
+  static constexpr int kRowStep = Down::kSeparable ? 1 : S::kDown;
+  static constexpr int kOutBlocks = S::kOutRows / kBlockRows, kMiddlePitch = kTileColumns + 8;
+
+  // Rows that one fragment reads are neighbours, and so in different banks.
+  static __device__ __forceinline__ int middle_offset(unsigned row) {
+    return (row % kRowStep * (S::kMiddleRows / kRowStep) + row / kRowStep) * kMiddlePitch;
+  }
+
+ public:
+  using Stored = T;
+  static constexpr int kThreads = 2 * kTileColumns;
+  // Other blocks hide a block's loads and barriers. Three leave a thread 80 registers.
+  static constexpr bool kIsLight =
+      S::kMode != Slopes::kWrite && S::kDown <= 2 && kAlongSteps == 1 && kDownwardSteps == 1;
+  static constexpr int kBlocksAtOnce = kIsLight ? 3 : 2;
+
+  struct Memory {
+    BandTable<Left, kUpAlongBands> up_along;
+    BandTable<Right, kUpDownwardBands> up_downward;
+    BandTable<Left, kDownDownwardBands> down_downward;
+    BandTable<Right, kDownRows * kDownSteps> down_along;
+    T middle[S::kMiddleRows * kMiddlePitch];
+  };
+
+  // A barrier must follow.
+  __device__ __forceinline__ TensorCores(const Params& p, Memory& memory) : p_(p), memory_(memory) {
+    const float up = magnitude<Up>(p.up), down = magnitude<Down>(p.down);
+    gain_ = p.gain * (Up::kSeparable ? up * up : up);
+    out_scale_ = Down::kSeparable ? down * down : down;
+    const float up_scale = 1 / up, down_scale = 1 / down;
+    memory.up_along.template fill<T, kThreads>([&](int band, int column, int term) {
+      const int kind = band / kAlongSteps, early = Up::kSeparable ? kind * S::kEarly : 0;
+      const int input = band % kAlongSteps * 16 + term - early;
+      const int tap = input * S::kUp + p.left.up_shift - column;
+      return up_scale * Up::tap(p.up, Up::kSeparable ? 0 : kind, tap);
+    });
+    if constexpr (Up::kSeparable) {
+      memory.up_downward.template fill<T, kThreads>([&](int band, int pair, int term) {
+        const int parity = band % 2, step = band / 2 % kDownwardSteps;
+        const int input = step * 16 + term - band / 2 / kDownwardSteps * S::kEarly;
+        return up_scale * Up::tap(p.up, 0, input * S::kUp + p.top.up_shift - 2 * pair - parity);
+      });
+    }
+    // Without a separable filter this is the identity, which only turns the block around.
+    memory.down_downward.template fill<T, kThreads>([&](int band, int row, int term) -> float {
+      const int source = band * kBlockRows + term % 8 * 2 + term / 8;
+      if constexpr (!Down::kSeparable) return source == row;
+      return down_scale * Down::tap(p.down, 0, source - row * S::kDown - p.top.down_shift);
+    });
+    memory.down_along.template fill<T, kThreads>([&](int band, int column, int term) {
+      const int source = band % kDownSteps * 16 + term;
+      return down_scale * Down::tap(p.down, band / kDownSteps, source - column * S::kDown);
+    });
+  }
+
+  __device__ __forceinline__ void first_half(const Plane<T>& plane, const Tile& tile,
+                                             const T* input) const {
+    const int warp = threadIdx.x / kWarpSize;
+    if (warp * 16 >= (tile.columns - 1) / 8 * 8 * S::kDown + S::kDownWindow) return;
+    Walk{*this, plane, tile, warp, input + S::window_start(warp)}.run();
+  }
+
+  __device__ __forceinline__ void second_half(const Tile& tile, T* output) const {
+    const int top = Down::kSeparable ? 0 : p_.top.down_shift;
+#pragma unroll 1
+    for (int left = threadIdx.x / kWarpSize * 8; left < tile.columns; left += kThreads / 4) {
+      Sums sums[kOutBlocks] = {};
+#pragma unroll 2
+      for (int row = 0; row < kDownRows; ++row) {
+        const T* const start = memory_.middle + middle_offset(top + row) +
+                               lane() % 16 * kMiddlePitch + left * S::kDown;
+#pragma unroll
+        for (int step = 0; step < kDownSteps; ++step) {
+          const Band<Right> band = memory_.down_along[row * kDownSteps + step];
+          // Blocks beyond the image read stale rows, and are never stored.
+#pragma unroll
+          for (int i = 0; i < kOutBlocks; ++i)
+            add_product<T>(sums[i], load_left(start + i * 16 * kMiddlePitch + step * 16), band);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kOutBlocks; ++i) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int row = i * kBlockRows + half * 8 + lane() / 4;
+          pair_at(output + row * S::kOutPitch + left) =
+              round_pair<T>(sums[i][2 * half] * out_scale_, sums[i][2 * half + 1] * out_scale_);
+        }
+      }
+    }
+  }
+
+ private:
+  // This thread's two of the eight values from `row` on.
+  static __device__ __forceinline__ uint32_t& pair_at(T* row) {
+    return reinterpret_cast<uint32_t*>(row)[lane() % 4];
+  }
+
+  // One warp's way down its columns. All indices are constants, so the arrays are registers, and
+  // each element lives only while its window is being read.
+  struct Walk {
+    // A rounding before the activation would move values across its bend, and spoil their slopes.
+    static constexpr bool kKeepsRemainders = S::kMode != Slopes::kRead;
+
+    const TensorCores& owner;
+    const Plane<T>& plane;
+    const Tile& tile;
+    int warp;
+    const T* input;
+
+    Band<Left> up_along[kAlongSteps];
+    Band<Right> up_downward[kUpDownwardBands];
+    Right widened[S::kInRows / 8], widened_remainders[S::kInRows / 8];  // Of 8 input rows.
+    Right activated[S::kBlocks][2];                                     // Columns 0-7 and 8-15.
+    uint32_t slope_words[ceil_div(S::kBlocks, 2)];  // Each half of the warp has one block's.
+    uint8_t* slope_bytes;
+    Probe probe;
+
+    __device__ __forceinline__ void run() {
+      const Memory& memory = owner.memory_;
+      const int first_block = tile.upsampled_top / kBlockRows;
+      const int left = tile.upsampled_left + warp * 16;
+      if constexpr (S::kMode == Slopes::kRead) {
+#pragma unroll
+        for (int i = 0; i < ceil_div(S::kBlocks, 2); ++i)
+          slope_words[i] = plane.read_slopes(first_block + 2 * i + lane() / 16, left + lane() % 16);
+      } else if constexpr (S::kMode == Slopes::kWrite) {
+        slope_bytes = reinterpret_cast<uint8_t*>(plane.slopes(first_block, left)) + lane();
+      }
+      if constexpr (Up::kSeparable) {
+#pragma unroll
+        for (int i = 0; i < kAlongSteps; ++i)
+          up_along[i] = memory.up_along[warp % S::kWindowKinds * kAlongSteps + i];
+#pragma unroll
+        for (int i = 0; i < kUpDownwardBands; ++i) up_downward[i] = memory.up_downward[i];
+      }
+      if constexpr (S::kHaloBlocks > 0) advance<0, S::kHaloBlocks>();
+      from_output_block<0>();
+      if constexpr (S::kMode == Slopes::kWrite) {
+        if (!probe.is_spoiled()) return;
+#pragma unroll 1
+        for (int column = lane() / 4; column < 16; column += 8)
+          mend_slopes<S>(plane, tile, lane() % 4, warp * 16 + column);
+      }
+    }
+
+    template <int Block>
+    __device__ __forceinline__ void from_output_block() {
+      advance<S::kHaloBlocks + Block * S::kDown, S::kDown>();
+      if constexpr (Down::kSeparable) write_middle(Block, Block * S::kDown);
+      if constexpr (Block + 1 < kOutBlocks) {
+        if ((Block + 1) * kBlockRows < tile.rows) from_output_block<Block + 1>();
+      }
+    }
+
+    // Upsamples and activates `Count` blocks.
+    template <int First, int Count>
+    __device__ __forceinline__ void advance() {
+      Sums z[Count][2] = {};  // The even rows and the odd ones.
+      if constexpr (!Up::kSeparable) upsample_by_rows(First, z);
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        if constexpr (Up::kSeparable) upsample_separably(First + i, z[i]);
+        activate(First + i, z[i]);
+        if constexpr (!Down::kSeparable) write_middle(First + i, First + i);
+      }
+    }
+
+    __device__ __forceinline__ void widen(int group) {
+      Sums sums{};
+      const T* const row = input + (group * 8 + lane() % 8) * S::kInPitch;
+#pragma unroll
+      for (int i = 0; i < kAlongSteps; ++i)
+        add_product<T>(sums, up_along[i], load_right(row + 16 * i));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float first = sums[2 * half], second = sums[2 * half + 1];
+        widened[group][half] = round_pair<T>(first, second);
+        if constexpr (kKeepsRemainders)
+          widened_remainders[group][half] = remainders<T>(first, second, widened[group][half]);
+      }
+    }
+
+    static __device__ __forceinline__ Left joined(const Right* groups) {
+      return {groups[0][0], groups[0][1], groups[1][0], groups[1][1]};
+    }
+
+    __device__ __forceinline__ void upsample_separably(int block, Sums (&z)[2]) {
+      constexpr int kGroups = S::kWindowRows / 8;
+      const int first = S::window_start(block) / 8;
+      const int done = block == 0 ? 0 : S::window_start(block - 1) / 8 + kGroups;
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        if (first + i >= done) widen(first + i);
+      }
+#pragma unroll
+      for (int step = 0; step < kDownwardSteps; ++step) {
+#pragma unroll
+        for (int parity = 0; parity < 2; ++parity) {
+          const int kind = block % S::kWindowKinds, group = first + 2 * step;
+          const Band<Right>& band = up_downward[(kind * kDownwardSteps + step) * 2 + parity];
+          if constexpr (kKeepsRemainders)
+            add_product<T>(z[parity], joined(widened_remainders + group), band.high);
+          add_product<T>(z[parity], joined(widened + group), band);
+        }
+      }
+      // The clamp could hide an overflow in `widened`. That reaches all rows, so one turns to NaN.
+      if constexpr (S::kMode != Slopes::kRead) {
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) z[0][i] = fmaf(z[0][i], 0.0f, z[0][i]);
+      }
+    }
+
+    template <int Count>
+    __device__ __forceinline__ void upsample_by_rows(int first, Sums (&z)[Count][2]) {
+#pragma unroll 2
+      for (int sample = 0; sample < S::kUpRows / S::kUp; ++sample) {
+#pragma unroll
+        for (int parity = 0; parity < 2; ++parity) {
+          const int shift = owner.p_.top.up_shift - parity, phase = shift & (S::kUp - 1);
+          const int row = (first * kBlockRows + lane() % 8 * 2 + phase - shift) / S::kUp + sample;
+#pragma unroll
+          for (int step = 0; step < kAlongSteps; ++step) {
+            const Band<Left> band =
+                owner.memory_.up_along[(sample * S::kUp + phase) * kAlongSteps + step];
+#pragma unroll
+            for (int i = 0; i < Count; ++i) {
+              const T* const start = input + (row + i * kBlockRows / S::kUp) * S::kInPitch;
+              add_product<T>(z[i][parity], band, load_right(start + 16 * step));
+            }
+          }
+        }
+      }
+    }
+
+    __device__ __forceinline__ void activate(int block, const Sums (&z)[2]) {
+      const Params& p = owner.p_;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int column = half * 8 + lane() / 4;
+        uint32_t bits = 0;
+        if constexpr (S::kMode == Slopes::kRead)
+          bits =
+              __shfl_sync(~0u, slope_words[block / 2], block % 2 * 16 + column) >> lane() % 4 * 8;
+        float values[4];
+#pragma unroll
+        for (int row = 0; row < 4; ++row) {
+          const float sum = z[row % 2][2 * half + row / 2];
+          values[row] = S::kMode == Slopes::kRead
+                            ? times_slope(sum, bits >> 2 * row, owner.gain_, p.slope)
+                            : leaky(sum, owner.gain_, p.slope);
+          if constexpr (S::kMode == Slopes::kWrite) {
+            bits |= slope_bits(sum, values[row], p.largest_passing) << 2 * row;
+            probe.show(sum);
+          }
+        }
+        if constexpr (S::kMode == Slopes::kWrite) {
+          if (block < tile.slope_blocks && warp * 16 + column < tile.slope_columns)
+            slope_bytes[(int64_t{block} * p.up.columns.out + half * 8) * 4] = bits;
+        }
+#pragma unroll
+        for (int parity = 0; parity < 2; ++parity) {
+          uint32_t pair = round_pair<T>(values[parity], values[parity + 2]);
+          if constexpr (S::kMode != Slopes::kRead) {
+            pair = larger<T>(pair, round_pair<T>(-p.limit, -p.limit));
+            pair = smaller<T>(pair, round_pair<T>(p.limit, p.limit));
+          }
+          activated[block][half][parity] = pair;
+        }
+      }
+    }
+
+    // Makes 16 rows of the middle from the activated blocks from `first` on.
+    __device__ __forceinline__ void write_middle(int block, int first) {
+      Sums sums[2] = {};
+#pragma unroll
+      for (int i = 0; i < kDownDownwardBands; ++i) {
+        const Band<Left> band = owner.memory_.down_downward[i];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if constexpr (Down::kSeparable)
+            add_product<T>(sums[half], band.low, activated[first + i][half]);
+          add_product<T>(sums[half], band.high, activated[first + i][half]);
+        }
+      }
+      T* const start = owner.memory_.middle + middle_offset(lane() / 4) + warp * 16;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int half = i % 2, lower = i / 2;
+        pair_at(start + middle_offset(block * kBlockRows + lower * 8) + half * 8) =
+            round_pair<T>(sums[half][2 * lower], sums[half][2 * lower + 1]);
+      }
+    }
+  };
+
+  const Params& p_;
+  Memory& memory_;
+  float gain_, out_scale_;  // With the filters' magnitudes.
+};
+
+}  // namespace fusedconv::filtered
