@@ -18,6 +18,7 @@ from fusedconv.cli.bench import (
     pointwise,
     startup,
     stylegan,
+    stylegan3,
     sweep,
     training,
 )
@@ -39,6 +40,7 @@ SUITES = {
     "host": overheads.host,
     "bias_act": stylegan.bias_act,
     "upfirdn2d": stylegan.upfirdn2d,
+    "filtered_lrelu": stylegan3.filtered,
     "sweep": sweep.sweep,
 }
 _DEFAULT_SUITES = [name for name in SUITES if name != "sweep"]  # It tunes 120 networks.
