@@ -8,14 +8,18 @@ from fusedconv.cli import bench, cache, demo, info
 from fusedconv.cli.errors import CommandError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m fusedconv")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in (("info", info), ("demo", demo), ("bench", bench), ("cache", cache)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
     try:
         arguments.run(arguments)
     except CommandError as error:
