@@ -72,7 +72,7 @@ def spilled_bytes(binary):
     return sum(map(int, re.search(r"(\d+) bytes spill stores, (\d+) bytes", binary.log).groups()))
 
 
-def assert_all_compile(found, gpu, may_spill=True):
+def assert_all_compile(found, gpu):
     """Returns the kernels' names."""
     launches = {}
     for each in found:
@@ -84,9 +84,12 @@ def assert_all_compile(found, gpu, may_spill=True):
         binaries = list(pool.map(functools.partial(compiled, gpu=gpu), launches.values()))
     for variant, binary in zip(launches, binaries, strict=True):
         assert binary.image.startswith(b"\x7fELF")
-        if variant.header.startswith("hopper/") or not may_spill:
+        if variant.header.startswith("hopper/"):
             assert spilled_bytes(binary) == 0, variant.kernel
             assert "serialized" not in binary.log, binary.log
+        if variant.header.startswith("filtered_lrelu/") and gpu.capability == compiler.HOPPER:
+            # A few words that a tile reads once, for a third block's sake, and never an array.
+            assert int(re.search(r"(\d+) bytes stack", binary.log)[1]) <= 24, variant.kernel
     return {re.search(r"\w+_kernel", variant.kernel)[0] for variant in launches}
 
 
@@ -229,7 +232,7 @@ def test_filtered_lrelu_compiles_forward_and_backward(gpu, dtype, up, fd, channe
     found = [filtered.launch_for(gpu, x, separable, False, problem, mode) for mode in modes]
     backward = y, separable[::-1], False, problem.transposed(), filtered.READS_SLOPES
     found.append(filtered.launch_for(gpu, *backward))
-    assert assert_all_compile(found, gpu, may_spill=not is_hopper) == {"filtered_lrelu_kernel"}
+    assert assert_all_compile(found, gpu) == {"filtered_lrelu_kernel"}
     has_tensor_cores = dtype != FLOAT and gpu.capability != compiler.OLDEST
     assert all(("TensorCores" in each.variant.kernel) == has_tensor_cores for each in found)
 

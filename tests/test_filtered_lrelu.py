@@ -169,7 +169,7 @@ def test_any_size_padding_and_view(fused, dtype, up, radial, data):
     assert_right(x, fu, fd, b, up, 2, padding, *numbers, data.draw(st.booleans()))
 
 
-@pytest.mark.parametrize("capability, dtype", [((9, 0), HALF), ((9, 0), FLOAT), ((7, 5), BFLOAT)])
+@pytest.mark.parametrize("capability, dtype", [((8, 0), HALF), ((9, 0), FLOAT), ((7, 5), BFLOAT)])
 @pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
 def test_threads_may_run_in_any_order_through_several_planes(
     on_any_device, monkeypatch, capability, dtype

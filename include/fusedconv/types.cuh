@@ -93,17 +93,6 @@ __device__ __forceinline__ uint32_t larger(uint32_t a, uint32_t b) {
   return pair;
 }
 
-template <class T>
-__device__ __forceinline__ uint32_t smaller(uint32_t a, uint32_t b) {
-  uint32_t pair;
-  if constexpr (is_same_v<T, Half>) {
-    asm("min.NaN.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  } else {
-    asm("min.NaN.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  }
-  return pair;
-}
-
 // The type that arithmetic on T is done in.
 template <class T>
 using Acc = conditional_t<is_same_v<T, double>, double, float>;

@@ -67,6 +67,10 @@ inline Handler decode_float(Opcode& o, const Instruction& in) {
       FORMULA("min", 2, smaller(a, b)),
       FORMULA("max", 2, -smaller(-a, -b)),
       FORMULA("min.NaN", 2, a != a || b != b ? NAN : smaller(a, b)),
+      FORMULA("min.NaN.xorsign.abs", 2,
+              a != a || b != b ? NAN
+                               : std::copysign(smaller(std::fabs(a), std::fabs(b)),
+                                               std::signbit(a) != std::signbit(b) ? -1.0 : 1.0)),
       FORMULA("max.NaN", 2, a != a || b != b ? NAN : -smaller(-a, -b)),
       FORMULA("rcp", 1, 1 / a),
       FORMULA("sqrt", 1, std::sqrt(a)),
@@ -79,6 +83,7 @@ inline Handler decode_float(Opcode& o, const Instruction& in) {
   if (o.types.size() != 1 || !o.types[0].is_float() || !kFormulas.count(o.name)) return {};
   std::string name = o.name;
   if (o.take("NaN")) name += ".NaN";
+  if (name == "min.NaN" && o.take("xorsign") && o.take("abs")) name += ".xorsign.abs";
   if (o.choose({"approx", "full"}) == 0 && name == "div") name += ".approx";
   const Type t = o.types[0];
   const Finish finish(o);

@@ -61,6 +61,24 @@ __device__ __forceinline__ uint32_t remainders(float first, float second, uint32
                        second - static_cast<float>(rounded[1]));
 }
 
+// Limits both of a pair to a pair of limits that are not negative. A NaN stays.
+template <class T>
+__device__ __forceinline__ uint32_t clamp_pair(uint32_t pair, uint32_t limits) {
+#if __CUDA_ARCH__ >= 860
+#define FC_MIN "min.NaN.xorsign.abs"
+#else
+#define FC_MIN "min.NaN"
+  pair = larger<T>(pair, limits ^ 0x80008000);
+#endif
+  if constexpr (is_same_v<T, Half>) {
+    asm(FC_MIN ".f16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits));
+  } else {
+    asm(FC_MIN ".bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(limits));
+  }
+#undef FC_MIN
+  return pair;
+}
+
 // Taps as sums of two 16-bit numbers. Rounded ones would about double the result's error.
 template <class Fragment>
 struct Band {

@@ -27,19 +27,18 @@ __global__ void __launch_bounds__(Arithmetic<S>::kThreads, Arithmetic<S>::kBlock
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_memory);
 
   int across, down;
-  const int64_t set =
-      p.tiles_down.divide_small(p.tiles_across.divide_small(blockIdx.x, across), down);
+  const int set = p.tiles_down.divide_small(p.tiles_across.divide_small(blockIdx.x, across), down);
   const Tile tile = tile_at<S>(p, down, across);
   const Arithmetic<S> arithmetic(p, shared.memory);
   const bool x_in_pairs = p.x_in_pairs && reinterpret_cast<uintptr_t>(p.x) % (2 * sizeof(T)) == 0;
 
-  const int64_t end = min((set + 1) * p.groups_in_block, p.groups);
+  const int end = min((set + 1) * p.groups_in_block, p.groups);
 #pragma unroll 1
-  for (int64_t group = set * p.groups_in_block; group < end; ++group) {
-    int64_t in_image;
-    const int64_t image = p.groups_in_image.divide(group, in_image);
+  for (int group = set * p.groups_in_block; group < end; ++group) {
+    int in_image;
+    const int image = p.groups_in_image.divide_small(group, in_image);
     const Plane<T> first{p, image, in_image * S::kPlanes};
-    const int planes = S::kPlanes == 1 ? 1 : min(p.channels - first.channel, int64_t{S::kPlanes});
+    const int planes = S::kPlanes == 1 ? 1 : min(p.channels - first.channel, S::kPlanes);
     if (S::kPlanes == 1 && x_in_pairs) {
       load_planes<S, kThreads, true>(first, planes, tile, shared.planes);
     } else {

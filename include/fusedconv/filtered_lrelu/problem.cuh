@@ -36,8 +36,7 @@ struct Params {
   Strides x_strides, y_strides;  // x may have any; y is dense.
   Origin top, left;
   Divisor tiles_across, tiles_down, groups_in_image;
-  int64_t channels, groups;
-  int groups_in_block;
+  int channels, groups, groups_in_block;
   float gain, slope;             // The gain includes those of both filters.
   float limit, largest_passing;  // Inf without a clamp.
   bool clamped, bias_is_float;
@@ -93,7 +92,7 @@ __device__ __forceinline__ float times_slope(float z, uint32_t bits, float gain,
 template <class T>
 struct Plane {
   const Params& p;
-  int64_t image, channel;
+  int image, channel;
 
   __device__ __forceinline__ const T* x() const {
     return static_cast<const T*>(p.x) + image * p.x_strides.n + channel * p.x_strides.c;
@@ -110,7 +109,7 @@ struct Plane {
     return (p.up.rows.out + kBlockRows - 1) / kBlockRows;
   }
   __device__ __forceinline__ uint32_t* slopes(int block, int column) const {
-    const int64_t first = (image * p.channels + channel) * slope_blocks();
+    const int64_t first = int64_t{image * p.channels + channel} * slope_blocks();
     return p.slopes + (first + block) * p.up.columns.out + column;
   }
   // Outside the upsampled image any slope will do, since a gradient is zero there.

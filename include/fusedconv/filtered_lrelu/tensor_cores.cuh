@@ -15,8 +15,14 @@
 
 namespace fusedconv::filtered {
 
-// A power of two that the largest tap is between a half of and all of. Dividing by it keeps the
-// taps, and the sums between two passes, within float16's range.
+// The first above `value`, which is not negative, within 2 to the powers -Most and Most.
+template <int Most>
+__device__ __forceinline__ float power_of_two_above(float value) {
+  const int exponent = (__float_as_int(value) >> 23) + 1;
+  return __int_as_float(min(max(exponent, 127 - Most), 127 + Most) << 23);
+}
+
+// Dividing by this keeps the taps, and the sums between two passes, within float16's range.
 template <class Shape>
 __device__ __forceinline__ float magnitude(const Filter& f) {
   float largest = f.taps ? 0 : 1;
@@ -25,8 +31,7 @@ __device__ __forceinline__ float magnitude(const Filter& f) {
 #pragma unroll
   for (int offset = kWarpSize / 2; offset > 0; offset /= 2)
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, offset));
-  const int exponent = (__float_as_int(largest) >> 23) + 1;
-  return __int_as_float(min(max(exponent, 127 - 30), 127 + 30) << 23);
+  return power_of_two_above<30>(largest);
 }
 
 template <class S>
@@ -54,7 +59,8 @@ class TensorCores {
  public:
   using Stored = T;
   static constexpr int kThreads = 2 * kTileColumns;
-  // Other blocks hide a block's loads and barriers. Three leave a thread 80 registers.
+  // Other blocks hide a block's loads and barriers. Three leave a thread 80 registers, and
+  // may spill a few words that it reads once a tile.
   static constexpr bool kIsLight =
       S::kMode != Slopes::kWrite && S::kDown <= 2 && kAlongSteps == 1 && kDownwardSteps == 1;
   static constexpr int kBlocksAtOnce = kIsLight ? 3 : 2;
@@ -70,20 +76,26 @@ class TensorCores {
   // A barrier must follow.
   __device__ __forceinline__ TensorCores(const Params& p, Memory& memory) : p_(p), memory_(memory) {
     const float up = magnitude<Up>(p.up), down = magnitude<Down>(p.down);
-    gain_ = p.gain * (Up::kSeparable ? up * up : up);
-    out_scale_ = Down::kSeparable ? down * down : down;
-    const float up_scale = 1 / up, down_scale = 1 / down;
+    // The gain costs nothing: activated values count in a power of two, and a band has the rest.
+    const float gain = fabsf(p.gain) * (Up::kSeparable ? up * up : up);
+    const float unit = power_of_two_above<90>(gain) / 2;
+    const float up_scale = 1 / up, last_up_scale = gain / unit / up, down_scale = 1 / down;
+    out_scale_ = copysignf(unit, p.gain) * (Down::kSeparable ? down * down : down);
+    limits_ = round_pair<T>(p.limit / unit, p.limit / unit);
+    largest_passing_ = p.largest_passing / unit;
     memory.up_along.template fill<T, kThreads>([&](int band, int column, int term) {
       const int kind = band / kAlongSteps, early = Up::kSeparable ? kind * S::kEarly : 0;
       const int input = band % kAlongSteps * 16 + term - early;
       const int tap = input * S::kUp + p.left.up_shift - column;
-      return up_scale * Up::tap(p.up, Up::kSeparable ? 0 : kind, tap);
+      if constexpr (Up::kSeparable) return up_scale * Up::tap(p.up, 0, tap);
+      return last_up_scale * Up::tap(p.up, kind, tap);
     });
     if constexpr (Up::kSeparable) {
       memory.up_downward.template fill<T, kThreads>([&](int band, int pair, int term) {
         const int parity = band % 2, step = band / 2 % kDownwardSteps;
         const int input = step * 16 + term - band / 2 / kDownwardSteps * S::kEarly;
-        return up_scale * Up::tap(p.up, 0, input * S::kUp + p.top.up_shift - 2 * pair - parity);
+        const int tap = input * S::kUp + p.top.up_shift - 2 * pair - parity;
+        return last_up_scale * Up::tap(p.up, 0, tap);
       });
     }
     // Without a separable filter this is the identity, which only turns the block around.
@@ -291,11 +303,10 @@ class TensorCores {
 #pragma unroll
         for (int row = 0; row < 4; ++row) {
           const float sum = z[row % 2][2 * half + row / 2];
-          values[row] = S::kMode == Slopes::kRead
-                            ? times_slope(sum, bits >> 2 * row, owner.gain_, p.slope)
-                            : leaky(sum, owner.gain_, p.slope);
+          values[row] = S::kMode == Slopes::kRead ? times_slope(sum, bits >> 2 * row, 1, p.slope)
+                                                  : leaky(sum, 1, p.slope);
           if constexpr (S::kMode == Slopes::kWrite) {
-            bits |= slope_bits(sum, values[row], p.largest_passing) << 2 * row;
+            bits |= slope_bits(sum, values[row], owner.largest_passing_) << 2 * row;
             probe.show(sum);
           }
         }
@@ -305,12 +316,9 @@ class TensorCores {
         }
 #pragma unroll
         for (int parity = 0; parity < 2; ++parity) {
-          uint32_t pair = round_pair<T>(values[parity], values[parity + 2]);
-          if constexpr (S::kMode != Slopes::kRead) {
-            pair = larger<T>(pair, round_pair<T>(-p.limit, -p.limit));
-            pair = smaller<T>(pair, round_pair<T>(p.limit, p.limit));
-          }
-          activated[block][half][parity] = pair;
+          const uint32_t pair = round_pair<T>(values[parity], values[parity + 2]);
+          activated[block][half][parity] =
+              S::kMode == Slopes::kRead ? pair : clamp_pair<T>(pair, owner.limits_);
         }
       }
     }
@@ -340,7 +348,8 @@ class TensorCores {
 
   const Params& p_;
   Memory& memory_;
-  float gain_, out_scale_;  // With the filters' magnitudes.
+  float out_scale_, largest_passing_;
+  uint32_t limits_;
 };
 
 }  // namespace fusedconv::filtered

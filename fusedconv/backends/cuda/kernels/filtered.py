@@ -15,7 +15,6 @@ from fusedconv.backends.cuda.jit.structs import (
     Divisor,
     Float,
     Int,
-    Long,
     Pointer,
     Struct,
     divisor,
@@ -33,6 +32,7 @@ from fusedconv.graph.values import TensorSpec, describe
 Runner = Callable[[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None], Tensor]
 NO_SLOPES, WRITES_SLOPES, READS_SLOPES = "kNone", "kWrite", "kRead"
 
+_MOST_PLANES = 2**30
 _NAMESPACE = "fusedconv::filtered::"
 # A block prepares its filters once for all its groups, but the last blocks should end together.
 _MOST_GROUPS_IN_BLOCK, _FEWEST_BLOCKS_PER_MULTIPROCESSOR = 4, 32
@@ -67,8 +67,8 @@ class _Params(Struct):
     tiles_across: Divisor
     tiles_down: Divisor
     groups_in_image: Divisor
-    channels: Long
-    groups: Long
+    channels: Int
+    groups: Int
     groups_in_block: Int
     gain: Float
     slope: Float
@@ -114,7 +114,7 @@ def launch_for(
     problem: FilteredProblem,
     mode: str,
 ) -> Launch | None:
-    """Its addresses are x, y, the bias, the slopes and the two filters. None if no tile fits."""
+    """Its addresses are x, y, the bias, the slopes and the two filters. None if it cannot run."""
     up, down, act = problem
     y_shape, y_strides = output_layout(x.shape, x.strides, down)
     tiling = filtered_tiles.choose(
@@ -124,7 +124,7 @@ def launch_for(
         FilterShape(down.rows.down, down.rows.taps, down.columns.taps, separable[1]),
         y_strides[3] != 1,
     )
-    if tiling is None:
+    if tiling is None or x.shape[0] * x.shape[1] > _MOST_PLANES:
         return None
     # Rows begin with a word of slopes, and columns with an aligned pair of inputs.
     top, left = _origin(up.rows, down.rows, BLOCK_ROWS, 1), _origin(up.columns, down.columns, 1, 2)
