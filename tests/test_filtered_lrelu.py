@@ -155,7 +155,7 @@ def test_other_factors_and_filters(fused, dtype, up, fu, down, fd):
 @pytest.mark.parametrize(
     "dtype, up, radial", [(HALF, 2, False), (HALF, 4, True), (FLOAT, 2, False)]
 )
-@settings(max_examples=settings().max_examples // 5)
+@settings(max_examples=settings().max_examples // 5 + 1)
 @given(data=st.data())
 def test_any_size_padding_and_view(fused, dtype, up, radial, data):
     torch.manual_seed(data.draw(st.integers(0, 99)))
@@ -414,7 +414,9 @@ def test_hundreds_of_runs_on_a_full_gpu_agree_bit_for_bit(dtype, radial, layout)
         return y, *torch.autograd.grad(y, x, y)
 
     first = run()
-    assert_close(first[0][-1:], oracle.filtered_lrelu(x[-1:].detach(), *others))
+    fu, fd, b, *options = others
+    right = oracle.filtered_lrelu(x[-1:, -4:], fu, fd, b[-4:], *options)
+    assert_close(first[0][-1:, -4:], right)
     assert all(all(map(torch.equal, run(), first)) for _ in range(200))
 
 

@@ -157,6 +157,7 @@ class TensorCores {
   // each element lives only while its window is being read.
   struct Walk {
     // A rounding before the activation would move values across its bend, and spoil their slopes.
+    // The remainder of an overflow also turns it into a NaN, which the clamp cannot hide.
     static constexpr bool kKeepsRemainders = S::kMode != Slopes::kRead;
 
     const TensorCores& owner;
@@ -260,11 +261,6 @@ class TensorCores {
             add_product<T>(z[parity], joined(widened_remainders + group), band.high);
           add_product<T>(z[parity], joined(widened + group), band);
         }
-      }
-      // The clamp could hide an overflow in `widened`. That reaches all rows, so one turns to NaN.
-      if constexpr (S::kMode != Slopes::kRead) {
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) z[0][i] = fmaf(z[0][i], 0.0f, z[0][i]);
       }
     }
 
