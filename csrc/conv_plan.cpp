@@ -251,7 +251,8 @@ class Graph : public fe::graph::Graph {
 
   Tensor input(Uid uid, const Shape& shape, DType dtype, int64_t pitch = 0) {
     uids_.push_back(uid);
-    const auto attributes = fe::graph::Tensor_attributes().set_uid(uid).set_data_type(to_cudnn(dtype));
+    const auto attributes =
+        fe::graph::Tensor_attributes().set_uid(uid).set_data_type(to_cudnn(dtype));
     return with_shape(tensor(attributes), shape, pitch);
   }
 

@@ -14,8 +14,10 @@ using Shape = std::vector<int64_t>;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 ConvGraph make_graph(int device, int direction, int dtype, bool channels_last, Shape x,
-                     Shape weight, Shape y, Shape stride, Shape padding, Shape padding_after, Shape dilation, int64_t x_pitch, int64_t residual_pitch, int64_t y_pitch, bool scale,
-                     bool residual, bool bias, std::optional<int> mask, int act, double alpha) {
+                     Shape weight, Shape y, Shape stride, Shape padding, Shape padding_after,
+                     Shape dilation, int64_t x_pitch, int64_t residual_pitch, int64_t y_pitch,
+                     bool scale, bool residual, bool bias, std::optional<int> mask, int act,
+                     double alpha) {
   const auto mask_dtype = mask ? std::optional(DType(*mask)) : std::nullopt;
   return {device,
           Direction(direction),
@@ -28,7 +30,9 @@ ConvGraph make_graph(int device, int direction, int dtype, bool channels_last, S
           padding,
           padding_after,
           dilation,
- x_pitch, residual_pitch, y_pitch,
+          x_pitch,
+          residual_pitch,
+          y_pitch,
           scale,
           residual,
           bias,
@@ -56,8 +60,9 @@ PYBIND11_MODULE(_cudnn, m) {
 
   py::class_<ConvGraph>(m, "ConvGraph")
       .def(py::init(&make_graph), py::kw_only(), "device"_a, "direction"_a, "dtype"_a,
-           "channels_last"_a, "x"_a, "weight"_a, "y"_a, "stride"_a, "padding"_a, "padding_after"_a, "dilation"_a, "x_pitch"_a, "residual_pitch"_a, "y_pitch"_a,
-           "scale"_a, "residual"_a, "bias"_a, "mask"_a, "act"_a, "alpha"_a);
+           "channels_last"_a, "x"_a, "weight"_a, "y"_a, "stride"_a, "padding"_a, "padding_after"_a,
+           "dilation"_a, "x_pitch"_a, "residual_pitch"_a, "y_pitch"_a, "scale"_a, "residual"_a,
+           "bias"_a, "mask"_a, "act"_a, "alpha"_a);
 
   py::class_<EngineConfig>(m, "EngineConfig")
       .def_readonly("engine", &EngineConfig::engine)

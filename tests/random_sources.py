@@ -184,7 +184,8 @@ class Writer:
 
     def excite(self, v):
         c = v.channels
-        two = f"nn.Sequential(nn.Conv2d({c}, 5, 1), nn.{self.rng.choice(LAYERS)}, nn.Conv2d(5, {c}, 1))"
+        between = self.rng.choice(LAYERS)
+        two = f"nn.Sequential(nn.Conv2d({c}, 5, 1), nn.{between}, nn.Conv2d(5, {c}, 1))"
         layer = self.member(self.rng.choice([f"nn.Conv2d({c}, {c}, 1)", two]))
         mean = self.rng.choice([f"{v}.mean((2, 3), True)", f"F.adaptive_avg_pool2d({v}, 1)"])
         self.new(f"{v} * {layer}({mean}).sigmoid()", v)

@@ -57,19 +57,21 @@ class Layer:
         self.fused = Fused(self.sums.shape, dtype, device, options.get("is_busy", False), margin)
         self.problem = FusedConv(
             *(describe(self.x), describe(self.weight), stride, before, dilation, self.groups),
-            *(prologue, self.fused.fusion, options.get("powers", 0)),
+            *(prologue, self.fused.fusion, options.get("powers", 0), "sums_batch" in options),
         )
 
     def check(self, gpu_like, choice):
         p, gpu, moments = self.problem, gpu_like.gpu, None
         assert general.can_run(gpu, p, choice)
         if p.powers:
-            shape = p.powers, len(self.x), general.moment_parts(gpu, p, choice), len(self.weight)
+            images = 1 if p.sums_batch else len(self.x)
+            shape = p.powers, images, general.moment_parts(gpu, p, choice), len(self.weight)
             moments = unwritten(*shape, dtype=DOUBLE, device=gpu_like.device)
         tensors = self.x, self.weight, *self.vectors, *self.fused.operands, *self.fused.results
         run(gpu_like, general.launch(gpu, p, choice), *tensors, moments)
         if p.powers:
             y = self.fused.results[0].double().flatten(2)
+            y = y.transpose(0, 1).flatten(1)[None] if p.sums_batch else y
             mean, *square = moments.sum(2) / y.shape[2]
             assert_close(mean, y.mean(2), FLOAT)
             for each in square:
@@ -138,6 +140,12 @@ def test_a_prologue_leaves_the_padding_zero(gpu_like, side, choice, per_image):
 def test_moments_of_a_result_whose_mean_is_large(gpu_like, shape, powers):
     layer = Layer(gpu_like.device, shape, 72, (1, 1), powers=powers, mean=500)
     layer.check(gpu_like, tile(PATCH, 64, 2, 16))
+
+
+@pytest.mark.parametrize("kind", [GENERAL, PATCH])
+def test_moments_of_a_whole_batch(gpu_like, kind):
+    layer = Layer(gpu_like.device, (9, 16, 13, 11), 72, (1, 1), powers=2, sums_batch=True, mean=500)
+    layer.check(gpu_like, tile(kind, 64, 1, 16))
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")

@@ -42,7 +42,7 @@ def _mean(op: Mean, operands: list[Any], places: list[Any]) -> Tensor:
 
 def _excite(op: Excite, operands: list[Any], places: list[Any]) -> Tensor:
     x = (operands[0][0].sum(1) / op.pixels).float()
-    for weight, bias, after in ((*operands[1:3], op.inner), (*operands[3:], op.outer)):
+    for weight, bias, after in zip(operands[1::2], operands[2::2], op[1:3], strict=True):
         x = F.linear(x, weight.flatten(1).float(), _flat(bias))
         (x,) = pointwise.evaluate(after.expression, [x], after.numbers, after.precision)
     return x.view_as(places[0])

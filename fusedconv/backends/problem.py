@@ -175,6 +175,7 @@ class FusedConv(NamedTuple):
     # With 1 it also sums the first result over each image, and with 2 its square too. These moments
     # are float64, of the shape (powers, images, parts, channels), and yet to be summed over parts.
     powers: int = 0
+    sums_batch: bool = False  # The whole batch counts as one image there, as for a batch norm.
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -53,8 +53,9 @@ def compose(nodes: Sequence[Node], results: Sequence[Value], choice: Any = None)
 def parts_of(node: Node) -> list[Node]:
     """They read the node's own inputs, and make its own results."""
     assert type(node.op) is Composite
-    values = {None: None, **dict(enumerate((*node.inputs, *node.results)))}
-    values |= {len(values) - 1 + i: Value(spec) for i, spec in enumerate(node.op.inner)}
+    values: dict[int | None, Value] = dict(
+        enumerate((*node.inputs, *node.results, *map(Value, node.op.inner)))
+    )
     return [
         Node(op, tuple(map(values.get, inputs)), tuple(map(values.get, results)))
         for op, inputs, results in node.op.parts

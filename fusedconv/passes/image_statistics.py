@@ -161,7 +161,8 @@ class _Rewriter:
         return Pointwise(lowering.expression(symbol), tuple(lowering.numbers), torch.float32)
 
     def _excite(self, mean: Node, moments: Value) -> bool:
-        chain, operands, activations, x = [mean], [], [], mean.inputs[0]
+        operands: list[Any] = []
+        chain, activations, x = [mean], [], mean.inputs[0]
         for _ in range(2):
             if (layer := self._small_layer(chain[-1].result, chain)) is None:
                 return False

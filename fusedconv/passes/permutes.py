@@ -24,8 +24,8 @@ def linear_layer(node: Node) -> tuple[Value, Value, Value | None] | None:
     op = node.op
     if type(op) is not Call or op.name not in ("mm", "addmm") or not node.result:
         return None
-    args = operators.arguments_of(op, node.inputs)
-    bias, x, weight, *factors = (None, *args) if op.name == "mm" else args
+    absent: list[Any] = [None] * (op.name == "mm")
+    bias, x, weight, *factors = absent + operators.arguments_of(op, node.inputs)
     inputs, outputs = weight.spec.shape
     is_plain = set(factors) <= {1} and (bias is None or bias.spec.shape == (outputs,))
     return (x, weight, bias) if is_plain and weight.spec.strides == (1, inputs) else None

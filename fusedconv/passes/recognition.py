@@ -183,7 +183,9 @@ class _Recogniser:
             node.op = Copy()  # Diffusers' blocks end with one.
         elif name == "as_strided":
             # PyTorch's global pooling ends with one. As an alias it does not pin its input.
-            is_same = x.spec.shape == y.spec.shape and same_order(*x.spec[:2], y.spec.strides)
+            is_same = x.spec.shape == y.spec.shape and same_order(
+                x.spec.shape, x.spec.strides, y.spec.strides
+            )
             if is_same and x.offset == y.offset and not self._has_gradients:
                 node.op = operators.call_of(torch.ops.aten.alias.default, (x,), is_view=True)
                 y.spec = x.spec

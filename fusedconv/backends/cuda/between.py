@@ -1,6 +1,7 @@
 """Finds the launch for what lies between convolutions: resizing, pools, norms, squeeze-excite."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fusedconv.activations import IDENTITY
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch
@@ -18,7 +19,7 @@ OPS = ops.Moments, ops.NormFactors, ops.Mean, ops.Excite, ops.LayerNorm, ops.Max
 
 
 def _bound(launch: Launch, operands: Sequence[Value | None], results: Sequence[Value]) -> Bound:
-    return Bound(launch, operands, [value and value.spec for value in operands], results)
+    return Bound(launch, operands, [value.spec if value else None for value in operands], results)
 
 
 def _statistics(gpu: Gpu, node: Node) -> Launch | None:
@@ -28,7 +29,7 @@ def _statistics(gpu: Gpu, node: Node) -> Launch | None:
     if type(op) is ops.NormFactors:
         return group_norm.factors_launch(gpu, specs[0], *op, *specs[1:])
     if type(op) is ops.Excite:
-        layers = *specs[1:3], op.inner, *specs[3:], op.outer, result
+        layers: Any = *specs[1:3], op.inner, *specs[3:], op.outer, result
         if squeeze.suits(*layers):
             return squeeze.launch(gpu, specs[0], op.pixels, *layers)
     return None

@@ -139,10 +139,10 @@ def _joined(node: Node, op: ops.Joined, tune: bool) -> Kernel:
     return Kernel(run, str(choice), microseconds, True)
 
 
-def _kernel_of(node: Node, bound: Bound, *description: Any) -> Kernel:
+def _kernel_of(node: Node, bound: Bound, choice: Any = None, time: float | None = None) -> Kernel:
     runner = BoundRunner(_gpu(node), bound, node.inputs, node.results)
     name = bound.launch.variant.kernel.partition("<")[0].rpartition("::")[2].replace("_", " ")
-    return Kernel(runner, *(description or (name,)), needs_places=True)
+    return Kernel(runner, str(choice or name), time, needs_places=True)
 
 
 def _between(node: Node, op: Any, tune: bool) -> Kernel | None:
@@ -163,7 +163,7 @@ def _composite(node: Node, op: ops.Composite, tune: bool) -> Kernel:
     elif op.choice and (fused := composed.of_group(group, node.results)):
         _, choice, _, microseconds = op.choice
         if fused.can_run(gpu, choice):
-            return _kernel_of(node, fused.bind(gpu, choice), str(choice), microseconds)
+            return _kernel_of(node, fused.bind(gpu, choice), choice, microseconds)
     return apart(node, functools.partial(kernel_for, tune=tune))
 
 

@@ -97,7 +97,7 @@ class BoundRunner:
         self.launcher = Launcher(gpu, [bound.launch])
         self._operands = [inputs.index(value) for value in bound.operands]
         self._results = [results.index(value) for value in bound.results]
-        given = [value and value.spec for value in bound.operands]
+        given = [value.spec if value else None for value in bound.operands]
         self._addresses = Conformer(given, bound.wanted).addresses
 
     def __call__(self, operands: Sequence[Any], places: list[Any]) -> list[Any]:

@@ -59,31 +59,31 @@ struct Tile : W {
 // Where a tile begins in the result. `filter` is counted within its group.
 struct Origin {
   int pixel, column, row, slice, image, group, filter;
-  int in_image;  // How many rectangles of its image come before it.
+  int index;  // How many tiles of pixels come before it.
 };
 
 // Triples are (slices, rows, columns). Channels and filters are those of one group.
 struct Geometry {
   Tiles x, weight;
   double* moments;
-  int tiles, steps, channels, filters, pixels, images;
+  int tiles, steps, channels, filters, pixels, summed_images;
   int size[3], out_size[3], stride[3], padding[3], dilation[3];
   int loads[3];  // For each block of channels, along each side of the window.
   bool is_matrix;
   Divisor filter_tiles, per_group, across, down, slices, per_image;
+  Divisor tiles_per_sum;  // The tiles of pixels whose moments belong together.
 
   template <class S>
   __device__ __forceinline__ Origin origin_of(int tile) const {
     Origin o;
     int filter_tile;
-    const int index = filter_tiles.divide_small(tile, filter_tile);
+    const int index = o.index = filter_tiles.divide_small(tile, filter_tile);
     o.group = per_group.divide_small(filter_tile, filter_tile);
     o.filter = filter_tile * S::kFilters;
     o.pixel = index * S::kPixels;
     const int rows = across.divide_small(S::kIsRectangle ? index : o.pixel, o.column);
     o.image = slices.divide_small(down.divide_small(rows, o.row), o.slice);
     if constexpr (S::kIsRectangle) {
-      o.in_image = (o.slice * int(down.value) + o.row) * int(across.value) + o.column;
       o.column *= kTileWidth, o.row *= S::kHeight;
       o.pixel = ((o.image * out_size[0] + o.slice) * out_size[1] + o.row) * out_size[2] + o.column;
     }
@@ -226,7 +226,8 @@ class Finisher {
   __device__ __forceinline__ void finish(const float* sums, Moments& moments) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (chunk + 1 < kChunks) constants_[chunk + 1] = epilogue_.load_constants(channels(chunk + 1));
+      if (chunk + 1 < kChunks)
+        constants_[chunk + 1] = epilogue_.load_constants(channels(chunk + 1));
       typename Moments::Chunk summed;
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
@@ -321,12 +322,12 @@ __device__ __forceinline__ void multiply(float (&sums)[N], uint32_t patch, uint3
   commit_products();
 }
 
-// With moments the tiles are rectangles, and the grid is a multiple of the filters' tiles.
+// With moments the grid is a multiple of the filters' tiles. Those of each image need rectangles.
 template <class T, class S, class Product, int Resident, int Powers, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(kWarpgroup, Resident)
     general_conv_kernel(const __grid_constant__ Params<Prologue, Epilogue> p) {
   using Finishing = Finisher<S, Epilogue>;
-  static_assert(Powers == 0 || (S::kIsRectangle && Finishing::kAcross == 4));
+  static_assert(Powers == 0 || Finishing::kAcross == 4);
   const Geometry& g = p.fixed;
   const uint32_t base = shared_base();
   const Barrier full{base + S::kBarriersAt};
@@ -370,15 +371,17 @@ __global__ void __launch_bounds__(kWarpgroup, Resident)
 
     if constexpr (Powers > 0) {
       const int sharers = g.filter_tiles.divide_small(gridDim.x);
-      const int rectangles = g.slices.value * g.down.value * g.across.value;
-      if (o.in_image + sharers < rectangles) continue;
-      const int parts = 4 * min(sharers, rectangles);
-      const int part = 4 * (o.in_image % sharers) + threadIdx.x / kWarpSize;
+      int before;
+      const int image = g.tiles_per_sum.divide_small(o.index, before);
+      const int count = g.tiles_per_sum.value;
+      if (before + sharers < count) continue;
+      const int parts = 4 * min(sharers, count);
+      const int part = 4 * (before % sharers) + threadIdx.x / kWarpSize;
       const int64_t channels = g.per_group.divide_small(g.filter_tiles.value) * g.filters;
-      double* to = g.moments + (int64_t{o.image} * parts + part) * channels;
+      double* to = g.moments + (int64_t{image} * parts + part) * channels;
 #pragma unroll
       for (int chunk = 0; chunk < Finishing::kChunks; ++chunk) {
-        moments.flush(chunk, to, channels * parts * g.images, finisher.has_filters(chunk),
+        moments.flush(chunk, to, channels * parts * g.summed_images, finisher.has_filters(chunk),
                       finisher.channels(chunk));
       }
     }

@@ -20,7 +20,8 @@ class ImageMoments {
         count += counts;
 #pragma unroll
         for (int i = 0; i < fused::kLanes; ++i) {
-          if (is_first) pivot[i] = Powers > 1 ? finite(__shfl_sync(~0u, values[i], threadIdx.x % 4)) : 0;
+          if (is_first)
+            pivot[i] = Powers > 1 ? finite(__shfl_sync(~0u, values[i], threadIdx.x % 4)) : 0;
           const float deviation = counts ? values[i] - pivot[i] : 0;
           first[i] += deviation;
           second[i] += deviation * deviation;

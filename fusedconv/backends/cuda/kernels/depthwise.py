@@ -187,7 +187,13 @@ def has_whole_octets(p: FusedConv) -> bool:
 
 
 def takes(gpu: Gpu, p: FusedConv) -> bool:
-    if gpu.capability < OLDEST or p.prologue or p.powers > 1 or not has_whole_octets(p):
+    if (
+        gpu.capability < OLDEST
+        or p.prologue
+        or p.powers > 1
+        or p.sums_batch
+        or not has_whole_octets(p)
+    ):
         return False
     filters, group_size, *window = p.weight.shape
     sides = *p.x.shape[1:], *p.out_shape[2:], *map(abs, p.padding), *p.dilation

@@ -82,8 +82,8 @@ class GroupProblem:
 
 @functools.lru_cache(1024)
 def known_problem(op: Composite, inputs: Any, results: Any, kernel_for: Any) -> GroupProblem:
-    values = (tuple(map(Value, specs)) for specs in (inputs, results))
-    return GroupProblem(Node(op, *values), kernel_for)
+    node = Node(op, tuple(map(Value, inputs)), tuple(map(Value, results)))
+    return GroupProblem(node, kernel_for)
 
 
 def group_problem(group: Group, results: list[Value], kernel_for: Any) -> GroupProblem:
@@ -92,7 +92,7 @@ def group_problem(group: Group, results: list[Value], kernel_for: Any) -> GroupP
         replace(n, op=n.op._replace(layer=None, absorbed=())) if type(n.op) is Conv else n
         for n in group.nodes
     ]
-    node = compose(nodes, results)
+    node: Any = compose(nodes, results)
     specs = (tuple(value.spec for value in values) for values in (node.inputs, node.results))
     return known_problem(node.op, *specs, kernel_for)
 

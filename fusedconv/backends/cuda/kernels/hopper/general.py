@@ -54,7 +54,7 @@ class _Geometry(Struct):
     channels: Int
     filters: Int
     pixels: Int
-    images: Int
+    summed_images: Int
     size: _Triple
     out_size: _Triple
     stride: _Triple
@@ -68,6 +68,7 @@ class _Geometry(Struct):
     down: Divisor
     slices: Divisor
     per_image: Divisor
+    tiles_per_sum: Divisor
 
 
 def _triple(sides: Sequence[int], slices: int = 1) -> tuple[int, ...]:
@@ -174,6 +175,10 @@ class _Tiling(NamedTuple):
         return count if self.is_rectangle else ceil_div(count, self.products * _PRODUCT_PIXELS)
 
     @property
+    def tiles_per_sum(self) -> int:
+        return self.pixel_tiles if self.p.sums_batch else math.prod(self.grid_of_image)
+
+    @property
     def filter_tiles(self) -> int:
         return self.per_group * self.p.groups
 
@@ -197,7 +202,7 @@ class _Tiling(NamedTuple):
             suits = max(self.patch) <= 256 and (not p.prologue or _has_patches(p))
         else:
             is_plain = len(p.x.shape) == 4 and not p.prologue
-            suits = p.groups == 1 and not p.powers and (_is_matrix(p) or is_plain)
+            suits = p.groups == 1 and (p.sums_batch or not p.powers) and (_is_matrix(p) or is_plain)
         return (
             suits
             and not (p.powers and self.filters <= 2 * LANES)
@@ -274,7 +279,7 @@ def can_run(gpu: Gpu, p: FusedConv, choice: Choice) -> bool:
 
 def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
     t = _tiling(p, choice)
-    return _WARPS * min(t.blocks(gpu) // t.filter_tiles, math.prod(t.grid_of_image))
+    return _WARPS * min(t.blocks(gpu) // t.filter_tiles, t.tiles_per_sum)
 
 
 @functools.cache
@@ -320,10 +325,11 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
         *(_input_map(t), strided(pointer(1), sizes, (taps * channels, channels), box)),
         pointer(epilogue.end) if p.powers else 0,
         *(t.pixel_tiles * t.filter_tiles, t.patch_count * t.steps_per_patch),
-        *(channels, filters // p.groups, images * per_image, images),
+        *(channels, filters // p.groups, images * per_image, 1 if p.sums_batch else images),
         *map(_triple, (p.x.shape[2:], p.out_shape[2:], p.stride)),
         *(_triple(p.padding, 0), _triple(p.dilation), t.loads, _is_matrix(p)),
         *map(divisor, (t.filter_tiles, t.per_group, *t.grid_of_image[::-1], per_image)),
+        divisor(t.tiles_per_sum),
     )
     shape = t.is_rectangle, t.products, t.filters, t.depth, t.stages
     space = "fusedconv::hopper::"
