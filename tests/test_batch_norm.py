@@ -67,6 +67,22 @@ def test_values_gradients_and_running_statistics(device, shape, layout, dtype, a
         assert_close(ours, theirs, dtype)
 
 
+@pytest.mark.parametrize("act", ["swish", "gelu", "hardswish"])
+@dtypes
+@layouts
+def test_a_smooth_activations_input_follows_from_x(device, layout, dtype, act):
+    given = operands(device, (4, 24, 9, 7), layout, dtype)
+    x = given.x
+    leaves, dy = [t.to(DOUBLE, copy=True).requires_grad_() for t in given[:3]], torch.randn_like(x)
+    z = F.batch_norm(leaves[0], None, None, *leaves[1:], True)
+    right, activation = oracle.activate(z, act, None, 1, None), parse_activation(act, None, 1, None)
+    y, *saved = forward(given, activation)
+    assert_close(y, right)
+    expected = torch.autograd.grad(right, leaves, dy.double())
+    for ours, theirs in zip(backward(dy, x, *saved, activation), expected, strict=False):
+        assert_close(ours, theirs, dtype)
+
+
 @pytest.mark.gpu
 @layouts
 def test_the_variance_is_accurate_when_the_mean_is_100_deviations(layout):

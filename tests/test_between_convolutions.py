@@ -188,7 +188,7 @@ def groups_and_a_gate_of_linear_layers(self, x):
 
 
 @case(
-    *(FIRST, BIASED, "layer norm", BIASED + " + gelu", BIASED + " + scale + add + copy"),
+    *(FIRST, BIASED, "layer norm + conv + bias + gelu", BIASED + " + scale + add + copy"),
     block=torchvision.models.convnext.CNBlock(8, 0.5, 0.0),
 )
 def convnext(self, x):

@@ -107,6 +107,11 @@ def test_a_live_norm(emulation, shape, layout, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype, act", [(BFLOAT, "swish"), (HALF, "gelu"), (FLOAT, "hardswish")])
+def test_batch_norm_with_a_smooth_activation(emulation, dtype, act):
+    test_batch_norm.test_a_smooth_activations_input_follows_from_x("cpu", NHWC, dtype, act)
+
+
 @pytest.mark.parametrize("dtype", [HALF, FLOAT])
 def test_max_pool_and_its_gradient(emulation, dtype):
     x = noise(2, 16, 9, 12, dtype=dtype, layout=NHWC)

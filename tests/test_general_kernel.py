@@ -23,16 +23,16 @@ def tile(kind, filters, products, depth, resident=2):
     return Choice(kind, engine=filters, knobs=tuple(enumerate((products, depth, resident))))
 
 
-def norm_and_relu(x, is_per_image):
+def norm_and_relu(x, like, is_per_image):
     """A prologue that would turn the padding's zeros into something else."""
     make, (own, scale, shift) = Builder(), (Symbol(OPERAND, i) for i in range(3))
     shape = (len(x) if is_per_image else 1, x.shape[1], *[1] * (x.dim() - 2))
     operands = [noise(*shape, device=x.device) for _ in range(2)]
     expression = make.expression(make("relu", make("add", make("mul", own, scale), shift)))
     fusion = Fusion(
-        Pointwise(expression, (), FLOAT), tuple(map(describe, operands)), (describe(x),)
+        Pointwise(expression, (), FLOAT), tuple(map(describe, operands)), (describe(like),)
     )
-    return fusion, operands, torch.addcmul(operands[1], x, operands[0]).relu().to(x.dtype)
+    return fusion, operands, torch.addcmul(operands[1], x, operands[0]).relu().to(like.dtype)
 
 
 class Layer:
@@ -46,8 +46,10 @@ class Layer:
         if options.get("is_spoilt"):
             plant_extremes(self.x)
         prologue, self.vectors, x = None, [], self.x
+        if eps := options.get("eps"):
+            x = F.layer_norm(x.double().movedim(1, -1), shape[1:2], eps=eps).movedim(-1, 1)
         if "per_image" in options:
-            prologue, self.vectors, x = norm_and_relu(x, options["per_image"])
+            prologue, self.vectors, x = norm_and_relu(x, self.x, options["per_image"])
         pairs = list(zip(before, options.get("after", before), strict=True))[::-1]
         padded = F.pad(x.double().cpu(), [amount for pair in pairs for amount in pair])
         convolve = F.conv2d if sides == 2 else F.conv3d
@@ -57,7 +59,7 @@ class Layer:
         self.fused = Fused(self.sums.shape, dtype, device, options.get("is_busy", False), margin)
         self.problem = FusedConv(
             *(describe(self.x), describe(self.weight), stride, before, dilation, self.groups),
-            *(prologue, self.fused.fusion, options.get("powers", 0), "sums_batch" in options),
+            *(prologue, self.fused.fusion, options.get("powers", 0), "sums_batch" in options, eps),
         )
 
     def check(self, gpu_like, choice):
@@ -135,6 +137,14 @@ def test_a_prologue_leaves_the_padding_zero(gpu_like, side, choice, per_image):
     Layer(gpu_like.device, (5, 104, 9, 13), 64, (side, side), **options).check(gpu_like, choice)
 
 
+@pytest.mark.parametrize(
+    "channels, choice", [(96, tile(GENERAL, 128, 2, 32)), (8, tile(GENERAL, 32, 1, 16))]
+)
+def test_a_layer_norm_before_a_1x1_layer(gpu_like, channels, choice):
+    options = {"per_image": False, "eps": 1e-2, "mean": 300, "margin": 8, "is_spoilt": True}
+    Layer(gpu_like.device, (3, channels, 17, 23), 136, (1, 1), **options).check(gpu_like, choice)
+
+
 @pytest.mark.parametrize("powers", [1, 2])
 @pytest.mark.parametrize("shape", [(1, 16, 70, 45), (7, 16, 5, 11)])
 def test_moments_of_a_result_whose_mean_is_large(gpu_like, shape, powers):
@@ -155,6 +165,7 @@ def test_moments_of_a_whole_batch(gpu_like, kind):
         ((1, 160, 256, 256), 32, 3, {}),
         ((16, 64, 64, 64), 64, 3, {"is_busy": True}),
         ((8, 416, 56, 56), 128, 1, {"per_image": False}),
+        ((64, 96, 56, 56), 384, 1, {"per_image": False, "eps": 1e-6}),
         ((1, 128, 256, 256), 128, 3, {"per_image": True, "powers": 2}),
     ],
 )

@@ -85,7 +85,6 @@ def host_formulas(tmp_path_factory):
         #define __device__
         #define __forceinline__ inline
         static double rsqrt(double x) { return 1 / sqrt(x); }
-        float __fdividef(float, float), __expf(float);
         #include "fusedconv/formulas.cuh"
         using namespace fusedconv;
     """

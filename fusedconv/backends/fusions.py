@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from fusedconv.activations import Activation
+from fusedconv.activations import IDENTITY, Activation
 from fusedconv.backends.problem import Fusion
 from fusedconv.graph.composite import Group
 from fusedconv.graph.expression import NUMBER, OPERAND, TERM, Builder, Symbol
 from fusedconv.graph.graph import Node
-from fusedconv.graph.ops import Pointwise
+from fusedconv.graph.ops import LayerNorm, Pointwise
 from fusedconv.graph.values import Value
 
 
@@ -59,6 +59,10 @@ class FusionBuilder(Builder):
             z = self("hardtanh", z, self._number(-limit), self._number(limit))
         self._made[self._own] = z
 
+    def add_affine(self, layer_norm: Node) -> None:
+        _, gamma, beta = layer_norm.inputs
+        self.add_epilogue(IDENTITY, (beta, gamma, None, None), False)
+
     def add_pointwise(self, node: Node) -> None:
         op = node.op
         assert type(op) is Pointwise
@@ -87,9 +91,12 @@ class FusionBuilder(Builder):
 
 
 def prologue_of(group: Group) -> tuple[Fusion | None, list[Value]]:
-    """An elementwise one, with its operands after the group's `x`."""
+    """Its elementwise part, with the operands that come after the group's `x`."""
     if group.prologue is None:
         return None, []
     builder = FusionBuilder(group.x)
+    if type(group.prologue.op) is LayerNorm:
+        builder.add_affine(group.prologue)
+        return builder.fusion([group.x]), builder.operands
     builder.add_pointwise(group.prologue)
     return builder.fusion(group.prologue.results), builder.operands

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.activations import RELU
+from fusedconv.activations import IDENTITY
 from fusedconv.backends import nodes, reference, slopes
 from fusedconv.backends.nodes import Kernel
 from fusedconv.graph import ops
@@ -52,8 +52,9 @@ def _norm_grad(op: ops.NormGrad, operands: list[Any], places: list[Any]) -> Any:
     g, count = dy.to(statistics.dtype, copy=True), x.numel() // x.shape[1]
     if saved is not None:
         g = slopes.apply(g, op.activation, saved, x)
-    elif op.activation == RELU:
-        g = aten.threshold_backward(g, nodes.before_activation(x, shift, scale, None), 0)
+    elif op.activation != IDENTITY:
+        z = nodes.before_activation(x, shift, scale, None)
+        g = reference.bias_act_grad(g, z, None, 1, op.activation)
     normal = (x - mean) * inverse
     dgamma, dbeta = reference.sum_except(g * normal, 1), reference.sum_except(g, 1)
     centre = (reference.along(dbeta, 1, 4) + normal * reference.along(dgamma, 1, 4)) / count

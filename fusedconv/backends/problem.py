@@ -176,6 +176,7 @@ class FusedConv(NamedTuple):
     # are float64, of the shape (powers, images, parts, channels), and yet to be summed over parts.
     powers: int = 0
     sums_batch: bool = False  # The whole batch counts as one image there, as for a batch norm.
+    eps: float | None = None  # With one, each pixel is normalised before the prologue.
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -11,7 +11,8 @@ from fusedconv.graph.values import Value
 class Group(NamedTuple):
     """A node with the neighbours that its kernel could take in, in their order.
 
-    The prologue is elementwise, or the 1x1 convolution that expands a depthwise one's input.
+    The prologue is elementwise, a layer norm before a 1x1 convolution, or the 1x1 convolution that
+    expands a depthwise one's input.
     """
 
     prologue: Node | None
@@ -30,7 +31,7 @@ class Group(NamedTuple):
     @property
     def x(self) -> Value:
         """The feature map that it starts from."""
-        is_elementwise = self.prologue and not self.expansion
+        is_elementwise = self.prologue and type(self.prologue.op) is Pointwise
         return maps_read_by(self[0])[0] if is_elementwise else self.nodes[0].inputs[0]  # type: ignore[arg-type]
 
 

@@ -43,7 +43,7 @@ FORMULAS = {
     "mish": "{0} * tanh(log1p(exp({0})))",
     "elu": "{2} * ({0} > 0 ? {0} : {1} * expm1({0} * {3}))",
     "softplus": "{0} * {1} > {2} ? {0} : log1p(exp({0} * {1})) / {1}",
-    "gelu": "{0} * F(0.5) * (1 + erf({0} * F(0.7071067811865476)))",
+    "gelu": "{0} * normal_cdf<kRough>({0})",
     "gelu_tanh": "{0} * gelu_gate<kRough>({0})",
     "hardsigmoid": "minimum(maximum({0} + 3, F(0)), F(6)) * F(1.0 / 6)",
     "hardswish": "{0} * fmin(fmax({0} + 3, F(0)), F(6)) * F(1.0 / 6)",
@@ -61,8 +61,7 @@ FORMULAS = {
     "elu_backward": "{2} * ({4} <= 0 ? {0} * {1} * {3} * exp({4} * {3}) : {0})",
     "softplus_backward": "{1} * {2} > {3} ? {0} : {0} * logistic<kRough>({1} * {2})",
     "gelu_backward": (
-        "{0} * (F(0.5) * (1 + erf({1} * F(0.7071067811865476)))"
-        " + {1} * F(0.3989422804014327) * exp(F(-0.5) * {1} * {1}))"
+        "{0} * (normal_cdf<kRough>({1}) + {1} * F(0.3989422804014327) * exp(F(-0.5) * {1} * {1}))"
     ),
     "gelu_tanh_backward": (
         "{0} * gelu_gate<kRough>({1}) * (1 + {1} * (1 - gelu_gate<kRough>({1}))"

@@ -358,7 +358,7 @@ class ActivationGrad(NamedTuple):
 class NormGrad(NamedTuple):
     """(dy, x, statistics, slopes) -> the gradients of x, gamma, beta and the residual.
 
-    A ReLU without a residual needs no slopes, as they follow from x.
+    Without a residual, a ReLU or a smooth activation needs no slopes: its input follows from x.
     """
 
     activation: Activation

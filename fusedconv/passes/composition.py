@@ -47,6 +47,13 @@ class _Composer:
         is_read_once = reader and not others and reader.inputs[0] is node.result
         return bool(is_read_once and len(maps_read_by(node)) == 1 and _takes_prologue(reader))  # type: ignore[arg-type]
 
+    def _is_layer_norm(self, node: Any) -> bool:
+        """One that only a 1x1 convolution reads."""
+        reader, *others = self._users[node.result] if self._is_free(node, ops.LayerNorm) else [None]
+        if others or not reader or type(reader.op) is not ops.Conv or not _takes_prologue(reader):
+            return False
+        return reader.inputs[0] is node.result and reader.inputs[1].spec.shape[2:] == (1, 1)
+
     def _is_expansion(self, node: Any, core: Node) -> bool:
         """A 1x1 convolution that only a depthwise one reads."""
         if not (self._is_free(node, ops.Conv) and type(core.op) is ops.Conv and core.op.groups > 1):
@@ -81,7 +88,9 @@ class _Composer:
     def _group(self, core: Node) -> Group:
         source = self._producers.get(core.inputs[0])
         is_joinable = self._is_prologue(source) or self._is_expansion(source, core)
-        group = Group(source if is_joinable else None, core, None, None)
+        group = Group(
+            source if is_joinable or self._is_layer_norm(source) else None, core, None, None
+        )
         longer = (group._replace(epilogue=node) for node in self._epilogues(core.result))
         group = next((each for each in longer if self._position(each) is not None), group)
         if type(core.op) is ops.Conv:
@@ -113,7 +122,8 @@ class _Composer:
 
 def _has_neighbours(graph: Graph) -> bool:
     return any(
-        type(op) in (ops.Pointwise, ops.Moments) or (type(op) is ops.Conv and op.groups > 1)
+        type(op) in (ops.Pointwise, ops.Moments, ops.LayerNorm)
+        or (type(op) is ops.Conv and op.groups > 1)
         for op in (node.op for node in graph.nodes)
     )
 

@@ -154,7 +154,8 @@ class Derivation:
 
     def _live_norm(self, node: Node, op: ops.LiveNorm, dy: Value, needs: list[bool]) -> Gradients:
         given, activation = ops.NormInputs(*node.inputs), op.activation
-        is_implied = activation == IDENTITY or (activation == RELU and not given.residual)
+        is_implied = activation == IDENTITY or activation.kind.smooth
+        is_implied = is_implied or (activation == RELU and not given.residual)
         saved = statistics_of(node), None if is_implied else _slopes(node, 2, activation)
         dy, x = self._like_result(node, dy), given.x
         vectors = (_sums(x.spec, x.spec.shape[1:2]) for _ in range(2))

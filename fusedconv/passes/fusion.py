@@ -72,9 +72,9 @@ class _Fuser:
                 return source
         return value
 
-    def _takes(self, head: Node, activation: Activation) -> bool:
-        if type(head.op) is LiveNorm:
-            return not activation.kind.smooth
+    def _takes(self, head: Node, activation: Activation, residual: Value | None = None) -> bool:
+        if type(head.op) is LiveNorm:  # Its gradient computes a smooth activation's input again.
+            return not (activation.kind.smooth and residual)
         return not self._trains or activation in (IDENTITY, RELU)
 
     def _follow(self, chain: list[Node], may_move: bool) -> tuple[Any, Any, list[str]]:
@@ -90,7 +90,8 @@ class _Fuser:
                 chain.append(add)
                 residual, y, words = other, add.result, ["add"]
         act = self._next(y)
-        if act and (found := operators.activation_of(act.op)) and self._takes(chain[0], found):
+        found = operators.activation_of(act.op) if act else None
+        if act and found and self._takes(chain[0], found, residual):
             chain.append(act)
             activation, words = found, [*words, found.kind.name]
         return residual, activation, words

@@ -86,8 +86,8 @@ struct StoreStatistics {
   }
 };
 
-// Sums of g and of g * (x - mean), or else dx, which may be dy. dresidual is optional. A ReLU
-// straight after the norm needs no slopes: they follow from x.
+// Sums of g and of g * (x - mean), or else dx, which may be dy. dresidual is optional. A ReLU or
+// a smooth activation straight after the norm needs no slopes: its input follows from x.
 template <class T, class Act, bool Summing>
 struct NormGrad {
   static constexpr int kSums = Summing ? 2 : 1, kInFlight = Summing ? 4 : 2;
@@ -129,10 +129,15 @@ struct NormGrad {
   __device__ __forceinline__ void finish(const Loaded& in, const Constants& own, int64_t at,
                                          L lanes, Values<T>* terms) const {
     Values<T> g = activation.from_slopes(to_values<T>(in.dy), in.slopes), z = to_values<T>(in.x);
-    if (Act::kIsRelu && !slopes) {
+    if (Act::kSmooth || (Act::kIsRelu && !slopes)) {
       Values<T> normalised = rounded_product(z, own.scale);
       normalised += own.shift;
-      apply_gate(g, normalised);
+      if constexpr (Act::kSmooth) {
+#pragma unroll
+        for (int i = 0; i < kLanes<T>; ++i) g[i] = activation.from_input(g[i], normalised[i]);
+      } else {
+        apply_gate(g, normalised);
+      }
     }
     if constexpr (Summing) {
       z -= own.mean;

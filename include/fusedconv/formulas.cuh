@@ -40,6 +40,21 @@ __device__ __forceinline__ F rewritten(F x) {
   return x;
 }
 
+// The normal distribution's function. The rough one is a fit of the lower tail's logarithm, which
+// falls without end, and is off by at most 1.2e-6.
+template <bool Rough, class F>
+__device__ __forceinline__ F normal_cdf(F x) {
+  if constexpr (Rough) {
+    const float t = fabsf(x);
+    float tail = (-1.1857437e-6f * t + 5.1107469e-5f) * t - 8.6486526e-4f;
+    tail = (((tail * t + 8.3065629e-3f) * t - 0.053645477f) * t - 0.45869982f) * t - 1.1511816f;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(tail * t - 1));
+    return x > 0 ? 1 - tail : tail;
+  } else {
+    return F(0.5) * (1 + erf(x * F(0.7071067811865476)));
+  }
+}
+
 // What stands in for the normal distribution in the approximate GELU: (1 + tanh(...)) / 2.
 template <bool Rough, class F>
 __device__ __forceinline__ F gelu_gate(F x) {

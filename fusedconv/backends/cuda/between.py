@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusedconv.activations import IDENTITY
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch
 from fusedconv.backends.cuda.kernels import group_norm, layer_norm, resizing, squeeze
 from fusedconv.backends.cuda.kernels.fused_expression import is_supported
@@ -46,7 +45,7 @@ def bind(gpu: Gpu, group: Group, results: Sequence[Value]) -> Bound | None:
     x, (prologue, before) = group.x, prologue_of(group)
     builder = FusionBuilder(core.result, results)
     if type(op) is ops.LayerNorm:
-        builder.add_epilogue(IDENTITY, (core.inputs[2], core.inputs[1], None, None), False)
+        builder.add_affine(core)
     if group.epilogue:
         builder.add_pointwise(group.epilogue)
     epilogue, launch = builder.fusion(results), None

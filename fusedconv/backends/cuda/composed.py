@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from fusedconv.backends.cuda.choice import DEPTHWISE, GENERAL, IMAGE, PATCH, Choice
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch
@@ -60,6 +59,7 @@ class ComposedConv(NamedTuple):
 
     def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
         (images, channels), parts = self.p.out_shape[:2], self._ask(gpu, "moment_parts", choice)
+        images = 1 if self.p.sums_batch else images
         strides = images * parts * channels, parts * channels, channels, 1
         shape = self.p.powers, images, parts, channels
         return TensorSpec(shape, strides, torch.float64, self.p.x.device)
@@ -87,7 +87,7 @@ def _as_image(p: FusedConv) -> FusedConv:
 
     sides = (1, *p.stride), (0, *p.padding), (1, *p.dilation)
     fusions = lifted(p.prologue), lifted(p.epilogue)
-    return FusedConv(_with_row(p.x), _with_row(p.weight), *sides, p.groups, *fusions, p.powers)
+    return FusedConv(_with_row(p.x), _with_row(p.weight), *sides, p.groups, *fusions, *p[8:])
 
 
 def _compose(
@@ -96,7 +96,7 @@ def _compose(
     before: tuple[Fusion | None, list[Value]],
     after: tuple[Fusion, list[Value]],
     results: list[Value],
-    powers: int = 0,
+    **options: Any,
 ) -> ComposedConv | None:
     if p.direction != FORWARD or not p.channels_last or p.dtype.itemsize != 2:
         return None
@@ -105,7 +105,7 @@ def _compose(
         x, wanted[0] = p.x, None
     assert x and weight
     geometry = p.stride, p.padding, p.dilation, p.groups
-    fused = FusedConv(x, weight, *geometry, before[0], after[0], powers)
+    fused = FusedConv(x, weight, *geometry, before[0], after[0], **options)
     others = before[1] + after[1]
     return ComposedConv(
         _as_image(fused) if len(p.stride) == 1 else fused,
@@ -121,10 +121,15 @@ def own_epilogue(p: ConvProblem) -> tuple[list[Any], Value, FusionBuilder]:
     return inputs, y, builder
 
 
-def of_problem(p: ConvProblem) -> tuple[ComposedConv | None, list[Any]]:
-    """And the values that stand for the problem's operands."""
+def of_problem(gpu: Gpu, p: ConvProblem) -> tuple[ComposedConv | None, list[Any]]:
+    """And the values that stand for its operands. Before a live norm it sums, if a kernel can."""
     inputs, y, builder = own_epilogue(p)
-    return _compose(p, inputs, (None, []), (builder.fusion([y]), builder.operands), [y]), inputs
+    given = p, inputs, (None, []), (builder.fusion([y]), builder.operands)
+    if p.feeds_norm:
+        summing = _compose(*given, [y, y.like()], powers=2, sums_batch=True)
+        if summing and summing.choices(gpu):
+            return summing, inputs
+    return _compose(*given, [y]), inputs
 
 
 def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
@@ -155,20 +160,32 @@ def of_group(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     if group.epilogue:
         builder.add_pointwise(group.epilogue)
     after, powers = (builder.fusion(maps), builder.operands), sums[0].spec.shape[0] if sums else 0
-    return _compose(p, inputs, prologue_of(group), after, maps + sums, powers)
+    eps = getattr(group.prologue and group.prologue.op, "eps", None)
+    return _compose(p, inputs, prologue_of(group), after, maps + sums, powers=powers, eps=eps)
 
 
 class ComposedRunner:
-    """Takes a problem's six operands. Making one waits for its kernel to compile."""
+    """Takes a problem's six operands. Making one waits for its kernel to compile.
+
+    If it has `moments`, it returns those too, as the rows that a live norm takes.
+    """
 
     workspace_bytes = 0
 
     def __init__(self, gpu: Gpu, p: ConvProblem, choice: Choice) -> None:
-        composed, inputs = of_problem(p)
+        composed, inputs = of_problem(gpu, p)
         assert composed is not None
-        self._result = p.result
+        self._result, self.moments = p.result, None
+        if composed.p.powers:
+            shape, strides, dtype, device = composed.moments(gpu, choice)
+            self.moments = TensorSpec((2, *shape[2:]), strides[1:], dtype, device)
         self._run = BoundRunner(gpu, composed.bind(gpu, choice), inputs, composed.results)
         self._run.launcher.load()
 
-    def __call__(self, *operands: Tensor | None, into: Tensor | None = None) -> Tensor:
-        return self._run(operands, [self._result.empty() if into is None else into])[0]
+    def __call__(self, *operands: Any, into: Any = None, next_into: Any = None) -> Any:
+        y = self._result.empty() if into is None else into
+        if self.moments is None:
+            return self._run(operands, [y])[0]
+        return tuple(
+            self._run(operands, [y, self.moments.empty() if next_into is None else next_into])
+        )

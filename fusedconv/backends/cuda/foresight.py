@@ -52,13 +52,13 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     if is_thin and p.channels_last and len(p.stride) == 2 and p.dtype != torch.float64:
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
     if (tune or p.has_epilogue) and (mirror := runners.mirror_of(p)):
-        yield weights.mirroring_launcher(gpu, p.weight, p.dtype)
+        yield from [weights.mirroring_launcher(gpu, p.weight, p.dtype)] if p.groups == 1 else ()
         p = mirror
     for choice in candidates.choices(gpu, p):
         if tune or choice.kind in (STEM, HALO):
             yield Convolution(gpu, p, choice)
     if tune and (choices := search.composed_choices(gpu, p)):
-        conv: Any = composed.of_problem(p)[0]
+        conv: Any = composed.of_problem(gpu, p)[0]
         yield Launcher(gpu, [conv.launch(gpu, choice) for choice in choices])
 
 

@@ -77,7 +77,7 @@ def moments_of(tune: bool, node: Node) -> TensorSpec | None:
     """See `passes.statistics.MomentsOf`."""
     device = node.result.spec.device
     runner = conv.select(problem_of(node), device, tune).runner if native.runs_on(device) else None
-    return runner.moments if isinstance(runner, HopperRunner) else None
+    return getattr(runner, "moments", None)
 
 
 def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> Kernel | None:

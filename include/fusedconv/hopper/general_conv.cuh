@@ -26,10 +26,12 @@ struct Window {
   static constexpr int kRowDilation = RowDilation, kColumnDilation = ColumnDilation;
 };
 
-// It has Products times 64 pixels, and a step takes Depth channels.
-template <bool IsRectangle, int Products, int Filters, int Depth, int Stages, class W>
+// It has Products times 64 pixels, and a step takes Depth channels. One that Normalises has room
+// for each pixel's mean and inverse deviation.
+template <bool IsRectangle, bool Normalises, int Products, int Filters, int Depth, int Stages,
+          class W>
 struct Tile : W {
-  static constexpr bool kIsRectangle = IsRectangle;
+  static constexpr bool kIsRectangle = IsRectangle, kNormalises = Normalises;
   static constexpr int kProducts = Products, kFilters = Filters, kChannels = Depth;
   static constexpr int kStages = Stages, kPixels = 64 * Products, kHeight = kPixels / kTileWidth;
   static constexpr int kBytesPerRow = 2 * Depth, kPieces = Depth / fused::kLanes;
@@ -43,7 +45,8 @@ struct Tile : W {
   static constexpr int kWeightSlot = ceil_div(kWeightBytes, kSwizzleSpan) * kSwizzleSpan;
   static constexpr int kWeightsAt = kPatches * kPatchSlot;
   static constexpr int kBarriersAt = kWeightsAt + Stages * kWeightSlot;
-  static constexpr int kSharedBytes = kBarriersAt + Stages * 8 + kSwizzleSpan;
+  static constexpr int kStatisticsAt = kBarriersAt + Stages * 8;
+  static constexpr int kSharedBytes = kStatisticsAt + Normalises * kPixels * 8 + kSwizzleSpan;
 
   // Swizzled rows, of which every eighth lies `pitch` rows after the last.
   static __device__ __forceinline__ uint64_t describe(uint32_t address, int pitch) {
@@ -66,6 +69,9 @@ struct Origin {
 struct Geometry {
   Tiles x, weight;
   double* moments;
+  const void* normalised;  // x again, for a layer norm.
+  int pitch;
+  float eps;
   int tiles, steps, channels, filters, pixels, summed_images;
   int size[3], out_size[3], stride[3], padding[3], dilation[3];
   int loads[3];  // For each block of channels, along each side of the window.
@@ -172,11 +178,52 @@ class Loader {
   Step<S> at_;
 };
 
+// For a layer norm before a 1x1 layer. Four lanes sum a pixel around its first value, from L2,
+// which the loads of the tile are filling anyway.
+template <class T, class S>
+__device__ __forceinline__ void take_statistics(const Geometry& g, const Origin& o, float2* to) {
+  constexpr int kTeam = 4, kPixelsAtOnce = kWarpgroup / kTeam, kTurns = S::kPixels / kPixelsAtOnce;
+  const T* pixels[kTurns];
+  float pivots[kTurns], first[kTurns] = {}, second[kTurns] = {};
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int pixel = min(o.pixel + turn * kPixelsAtOnce + int(threadIdx.x) / kTeam, g.pixels - 1);
+    pixels[turn] = static_cast<const T*>(g.normalised) + pixel * g.pitch;
+    pivots[turn] = *pixels[turn];
+  }
+#pragma unroll 3
+  for (int c = threadIdx.x % kTeam * fused::kLanes; c < g.channels; c += kTeam * fused::kLanes) {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const auto values = convert<float>(load_pack<fused::kLanes>(pixels[turn] + c));
+#pragma unroll
+      for (int i = 0; i < fused::kLanes; ++i) {
+        first[turn] += values[i] - pivots[turn];
+        second[turn] += square(values[i] - pivots[turn]);
+      }
+    }
+  }
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+#pragma unroll
+    for (int other = 1; other < kTeam; other *= 2) {
+      first[turn] += __shfl_xor_sync(~0u, first[turn], other);
+      second[turn] += __shfl_xor_sync(~0u, second[turn], other);
+    }
+    const float offset = __fdividef(first[turn], g.channels);
+    const float variance = maximum(__fdividef(second[turn], g.channels) - square(offset), 0.f);
+    if (threadIdx.x % kTeam == 0)
+      to[turn * kPixelsAtOnce + threadIdx.x / kTeam] = {pivots[turn] + offset,
+                                                        rsqrtf(variance + g.eps)};
+  }
+  __syncthreads();
+}
+
 // For a patch, or the pixels of a 1x1 layer. A thread has the same eight channels of several.
 template <class T, class S, class Prologue>
 __device__ __forceinline__ void apply_prologue(const Geometry& g, const Prologue& prologue,
                                                const Origin& o, const Step<S>& at, uint32_t patch,
-                                               Barrier landed) {
+                                               Barrier landed, const float2* statistics) {
   constexpr int kPixelsAtOnce = kWarpgroup / S::kPieces;
   const int piece = threadIdx.x % S::kPieces, channel = at.channel + piece * fused::kLanes;
   const int3 corner = at.corner(g, o);
@@ -195,9 +242,14 @@ __device__ __forceinline__ void apply_prologue(const Geometry& g, const Prologue
                                is_within(corner.x + pixel % S::kPatchWidth, g.size[2]));
       const int image = g.per_image.divide_small(min(o.pixel + pixel, g.pixels - 1));
       T* place = shared_pointer<T>(S::piece_at(patch, pixel, piece));
-      const auto values =
-          prologue.transform(convert<float>(load_pack<fused::kLanes>(place)), constants,
-                             S::kIsRectangle ? of_image : prologue.load_at({image}, channels));
+      auto values = convert<float>(load_pack<fused::kLanes>(place));
+      if constexpr (S::kNormalises) {
+        const float2 own = statistics[pixel];
+#pragma unroll
+        for (int i = 0; i < fused::kLanes; ++i) values[i] = (values[i] - own.x) * own.y;
+      }
+      values = prologue.transform(values, constants,
+                                  S::kIsRectangle ? of_image : prologue.load_at({image}, channels));
       if (is_inside) store_pack(place, convert<T>(values));
     }
   }
@@ -348,6 +400,8 @@ __global__ void __launch_bounds__(kWarpgroup, Resident)
   ImageMoments<Powers, Finishing::kChunks> moments;
   for (int tile = blockIdx.x; tile < g.tiles; tile += gridDim.x) {
     const Origin o = g.origin_of<S>(tile);
+    float2* statistics = shared_pointer<float2>(base + S::kStatisticsAt);
+    if constexpr (S::kNormalises) take_statistics<T, S>(g, o, statistics);
     Finishing finisher(g, p.epilogue, o);
     float sums[S::kProducts * S::kFilters / 2] = {};
     pin(sums);
@@ -355,7 +409,8 @@ __global__ void __launch_bounds__(kWarpgroup, Resident)
     for (int step = 0; step < g.steps; ++step, at.advance(g)) {
       const uint32_t patch = base + at.patch * S::kPatchSlot;
       if constexpr (!is_same_v<Prologue, fused::Nothing>) {
-        if (at.window_row == 0) apply_prologue<T>(g, p.prologue, o, at, patch, full[at.stage]);
+        if (at.window_row == 0)
+          apply_prologue<T>(g, p.prologue, o, at, patch, full[at.stage], statistics);
       }
       full[at.stage].wait(at.parity);
       multiply<S, Product>(

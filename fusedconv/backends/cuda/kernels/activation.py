@@ -26,7 +26,7 @@ def settings(activation: Activation) -> Settings:
 
 
 @functools.cache
-def emitted(kind: Kind) -> str:
+def emitted(kind: Kind, rough: bool = False) -> str:
     first, second, alpha = Symbol(OPERAND, 0), Symbol(OPERAND, 1), Symbol(NUMBER, 0)
     forward, backward = Builder(), Builder()
     value = forward.expression(forward.activation(kind, first, alpha))
@@ -35,6 +35,6 @@ def emitted(kind: Kind) -> str:
     curve = "kSmooth" if kind.smooth else pieces
     names = f"{kind.name}_of", f"{kind.name}_gradient"
     return (
-        f"{emit(names[0], value)}{emit(names[1], gradient)}"
+        f"{emit(names[0], value, rough)}{emit(names[1], gradient, rough)}"
         f"using Act = Activation<{', '.join(names)}, Curve::{curve}>;\n"
     )

@@ -134,7 +134,7 @@ def backward_launcher(
         *(dy, slopes, x, statistics, scratch, dx, dresidual, ExtentField(*extent)),
         *(act.settings(activation), channel_index(extent)),
     )
-    emitted = act.emitted(activation.kind)
+    emitted = act.emitted(activation.kind, activation.kind.smooth and dtype.itemsize == 2)
     summing, writing = (
         _functor("NormGrad", fields, dtype, act.TYPE, sums, emitted=emitted)
         for sums in (True, False)
@@ -147,7 +147,8 @@ def backward_launcher(
         2,
         _functor("StoreGradients", stored, dtype),
     )
-    launches.append(Pass(gpu, dtype, extent, is_aligned, 3).plan(writing)[0])
+    resident = 2 if activation.kind.smooth else 3  # A smooth one needs the registers.
+    launches.append(Pass(gpu, dtype, extent, is_aligned, resident).plan(writing)[0])
     return Launcher(gpu, launches), table + room
 
 

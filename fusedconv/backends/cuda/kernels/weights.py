@@ -109,14 +109,16 @@ def mirroring_launcher(gpu: Gpu, weight: TensorSpec, dtype: torch.dtype) -> Laun
     return launcher_for(gpu, (_geometry(weight, backwards, False),))
 
 
-def _plain_mirror(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    flipped = weight.flip(2, 3).transpose(0, 1).to(dtype)
+def _plain_mirror(weight: Tensor, dtype: torch.dtype, groups: int = 1) -> Tensor:
+    flipped = weight.flip(2, 3).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).to(dtype)
     return restrided(flipped, dense_strides(flipped.shape, True))
 
 
 @native.or_else(_plain_mirror)
-def mirrored(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Channels-last, with filters and channels exchanged and the window flipped."""
+def mirrored(weight: Tensor, dtype: torch.dtype, groups: int = 1) -> Tensor:
+    """Channels-last, with each group's filters and channels exchanged and the window flipped."""
+    if groups > 1:
+        return _plain_mirror(weight, dtype, groups)
     (k, c, r, s), device = weight.shape, weight.get_device()
     result = empty((c, k, r, s), dense_strides((c, k, r, s), True), dtype, device)
     last_tap = result.data_ptr() + (r * s - 1) * k * dtype.itemsize

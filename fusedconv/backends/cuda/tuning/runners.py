@@ -89,7 +89,7 @@ class SlicePass:
 
 def mirror_of(p: ConvProblem) -> ConvProblem | None:
     """The forward convolution that computes this data gradient, if there is one."""
-    if not (p.direction == DATA_GRAD and p.stride == (1, 1) and p.groups == 1 and p.channels_last):
+    if not (p.direction == DATA_GRAD and p.stride == (1, 1) and p.channels_last):
         return None
     k, c, *window = p.weight.shape
     rows, columns = (
@@ -97,7 +97,7 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
     )
     if min(rows, columns) < 0 or p.is_transposed:
         return None
-    shape = (c, k, *window)
+    shape = (c * p.groups, k // p.groups, *window)
     weight = p.weight._replace(shape=shape, strides=dense_strides(shape, True), dtype=p.dtype)
     return dataclasses.replace(
         p, weight=weight, padding=(rows, columns), direction=FORWARD, is_mirror=True
@@ -107,11 +107,13 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
 class MirroredRunner:
     """A data gradient, by a runner of its `mirror_of`."""
 
-    def __init__(self, forward: Any) -> None:
+    def __init__(self, forward: Any, groups: int) -> None:
         self._forward, self.workspace_bytes = forward, forward.workspace_bytes
+        self._groups = groups
 
     def __call__(self, dy: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
-        return self._forward(dy, weights.mirrored(weight, dy.dtype), *epilogue, into=into)
+        mirrored = weights.mirrored(weight, dy.dtype, self._groups)
+        return self._forward(dy, mirrored, *epilogue, into=into)
 
 
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:

@@ -84,7 +84,7 @@ def composed_choices(gpu: Gpu, p: ConvProblem) -> list[Choice]:
     is_narrow = p.out_shape[1] == 64 and math.prod(p.weight.shape[2:]) > 1 and p.stride == (1, 1)
     if kinds and not (is_narrow and kinds.isdisjoint((HALO, STEM))):
         return []
-    conv, _ = composed.of_problem(p)
+    conv, _ = composed.of_problem(gpu, p)
     return [c for c in conv.choices(gpu) if c.kind == PATCH or not kinds] if conv else []
 
 
@@ -205,7 +205,7 @@ class ConvSearch:
         """Our kernels for the layers they are made for, then cuDNN's first, then PyTorch's."""
         p = self._problem
         yield from (choice for choice in self._own if choice.kind in (STEM, HALO))
-        if self._mirror and p.has_epilogue:
+        if self._mirror and p.has_epilogue and p.groups == 1:
             yield from self._mirrored(self._mirror.guesses())
         padded = self._can_pad and p.dtype in _HALF
         if self.suits_cudnn and p.groups == 1 and (p.dtype in _HALF or self._settings.tf32):
@@ -221,7 +221,7 @@ class ConvSearch:
     def candidates(self, exhaustive: bool = False) -> Iterator[Choice]:
         """Without `exhaustive`, compiles only where that can pay."""
         gpu, p = self._gpu, self._problem
-        conv = composed.of_problem(p)[0] if self._composed else None
+        conv = composed.of_problem(gpu, p)[0] if self._composed else None
         ours = [Convolution(gpu, p, choice).variant for choice in self._own]
         ours += [conv.launch(gpu, choice).variant for choice in self._composed] if conv else []
         compile_ahead(ours, gpu.capability)
@@ -245,7 +245,7 @@ class ConvSearch:
     def build(self, choice: Choice) -> Runner | None:
         if choice.mirrored:
             forward = self._mirror.build(choice._replace(mirrored=False)) if self._mirror else None
-            return runners.MirroredRunner(forward) if forward else None
+            return runners.MirroredRunner(forward, self._problem.groups) if forward else None
         if choice.kind != TORCH and not self.suits_cudnn:
             return None
         if choice.kind in (FUSED, SPLIT) and self._crashes(choice.engine):  # From an older cache.
@@ -253,7 +253,7 @@ class ConvSearch:
         if choice.kind in OWN and choice not in self._own:
             return None
         if choice.kind in COMPOSED:
-            conv, _ = composed.of_problem(self._problem)
+            conv, _ = composed.of_problem(self._gpu, self._problem)
             if not (conv and conv.can_run(self._gpu, choice)):
                 return None
         try:

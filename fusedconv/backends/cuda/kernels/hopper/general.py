@@ -17,6 +17,7 @@ from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div
 from fusedconv.backends.cuda.jit.structs import (
     Bool,
     Divisor,
+    Float,
     Int,
     Pointer,
     Struct,
@@ -49,6 +50,9 @@ class _Geometry(Struct):
     x: TensorMap
     weight: TensorMap
     moments: Pointer
+    normalised: Pointer
+    pitch: Int
+    eps: Float
     tiles: Int
     steps: Int
     channels: Int
@@ -188,7 +192,8 @@ class _Tiling(NamedTuple):
             for rows in (math.prod(self.patch), self.step_taps * self.filters)
         )
         patches = 1 + ceil_div(stages - 1, self.steps_per_patch)
-        return patches * patch + stages * (weights + 8) + _SWIZZLE_SPAN
+        statistics = 8 * self.products * _PRODUCT_PIXELS * (self.p.eps is not None)
+        return patches * patch + stages * (weights + 8) + statistics + _SWIZZLE_SPAN
 
     @property
     def stages(self) -> int:
@@ -200,6 +205,7 @@ class _Tiling(NamedTuple):
         p = self.p
         if self.is_rectangle:
             suits = max(self.patch) <= 256 and (not p.prologue or _has_patches(p))
+            suits = suits and p.eps is None
         else:
             is_plain = len(p.x.shape) == 4 and not p.prologue
             suits = p.groups == 1 and (p.sums_batch or not p.powers) and (_is_matrix(p) or is_plain)
@@ -324,6 +330,7 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
     geometry = _Geometry(
         *(_input_map(t), strided(pointer(1), sizes, (taps * channels, channels), box)),
         pointer(epilogue.end) if p.powers else 0,
+        *(pointer(0), pitch_of(*p.x[:2]), p.eps or 0.0),
         *(t.pixel_tiles * t.filter_tiles, t.patch_count * t.steps_per_patch),
         *(channels, filters // p.groups, images * per_image, 1 if p.sums_batch else images),
         *map(_triple, (p.x.shape[2:], p.out_shape[2:], p.stride)),
@@ -331,7 +338,7 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
         *map(divisor, (t.filter_tiles, t.per_group, *t.grid_of_image[::-1], per_image)),
         divisor(t.tiles_per_sum),
     )
-    shape = t.is_rectangle, t.products, t.filters, t.depth, t.stages
+    shape = t.is_rectangle, p.eps is not None, t.products, t.filters, t.depth, t.stages
     space = "fusedconv::hopper::"
     tile = instance(f"{space}Tile", *shape, instance(f"{space}Window", *t.window))
     kernel = instance(
