@@ -121,7 +121,10 @@ class Scalar {
 #pragma unroll
           for (int i = 0; i < sizeof(values) / sizeof(float); ++i)
             values[i] = memory_.middle[top * S::kDown + i][column + middle_offset(tap)];
-          add_downsampled(sums, values, memory_.down_downward[tap]);
+          float part[kRowsAtOnce] = {};  // One long sum would round more.
+          add_downsampled(part, values, memory_.down_downward[tap]);
+#pragma unroll
+          for (int i = 0; i < kRowsAtOnce; ++i) sums[i] += part[i];
         }
       }
 #pragma unroll
