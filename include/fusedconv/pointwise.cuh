@@ -27,24 +27,12 @@ struct Tensor {
   static constexpr Access kAccess = How;
 };
 
-template <class... Tensors>
-struct List {
-  static constexpr int kCount = sizeof...(Tensors);
-
-  // Calls visit(Tensor{}, its position).
-  template <class Visit>
-  static __device__ __forceinline__ void for_each(Visit&& visit) {
-    int position = 0;
-    (visit(Tensors{}, position++), ...);
-  }
-};
-
 // Dimensions go from the innermost outwards.
 template <int Rank, int Operands, int Results, int Numbers>
 struct Params {
   const void* operands[Operands];
   void* results[Results];
-  int64_t count, strides[Operands][Rank];
+  int64_t count, strides[Operands + Results][Rank];
   Divisor sizes[Rank];
   Number numbers[Numbers];
 
@@ -127,13 +115,14 @@ __device__ __forceinline__ void evaluate(const P& p, Index first, L lanes) {
     }
     Results::for_each([&](auto tensor, int k) {
       using T = typename decltype(tensor)::Type;
-      store_pack(static_cast<T*>(p.results[k]) + first + u * kThreads * N, as_result<T>(out[k]),
-                 lanes);
+      Index at = first + u * kThreads * N;
+      if constexpr (tensor.kAccess == Access::kRow) at = p.offset(Operands::kCount + k, at);
+      store_pack(static_cast<T*>(p.results[k]) + at, as_result<T>(out[k]), lanes);
     });
   }
 }
 
-// F is the type of the arithmetic, and N the lanes of a pack. The results must be aligned.
+// F is the type of the arithmetic, and N the lanes of a pack. A result is kDense or kRow.
 template <class Function, class F, int N, class Index, class Operands, class Results, int Rank,
           int Numbers>
 __global__ void __launch_bounds__(kThreads) pointwise_kernel(

@@ -1,15 +1,16 @@
 """Brings operands into the dtype, order and alignment that a plan or a kernel needs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.problem import ConvProblem
-from fusedconv.graph.layout import dense_strides, same_order
-from fusedconv.graph.values import TensorSpec
+from fusedconv.graph.layout import dense_strides, pitched_strides, same_order
+from fusedconv.graph.values import TensorSpec, Value
 
 Specs = Sequence[TensorSpec | None]
 _ALIGNMENT = 16
@@ -38,6 +39,15 @@ def dense_specs(p: ConvProblem) -> list[TensorSpec | None]:
     ]
 
 
+def pitched_specs(p: ConvProblem) -> list[TensorSpec | None]:
+    """The same, but x and the residual stay where they are if they are slices."""
+    specs = dense_specs(p)
+    for i, pitch in ((0, p.x_pitch), (4, p.residual_pitch)):
+        if (spec := specs[i]) and pitch != spec.shape[1]:
+            specs[i] = spec._replace(strides=pitched_strides(spec.shape, pitch))
+    return specs
+
+
 def _fits(given: TensorSpec, wanted: TensorSpec) -> bool:
     return (given.shape, given.dtype) == (wanted.shape, wanted.dtype) and same_order(
         wanted.shape, given.strides, wanted.strides
@@ -61,6 +71,36 @@ class Conformer:
         for i, wanted in enumerate(self._wanted):
             if wanted and (i in self._misfits or addresses[i] % _ALIGNMENT):
                 shape, strides, dtype, device = wanted
-                copies.append(empty(shape, strides, dtype, device.index).copy_(operands[i]))
+                if i in self._misfits:
+                    copies.append(empty(shape, strides, dtype, device.index).copy_(operands[i]))
+                else:  # Its elements may repeat.
+                    copies.append(operands[i].as_strided((wanted.span,), (1,)).clone())
                 addresses[i] = copies[-1].data_ptr()
         return addresses, copies
+
+
+class Bound(NamedTuple):
+    """A launch, and the values whose addresses it takes. `wanted` is as for `Conformer`."""
+
+    launch: Launch
+    operands: Sequence[Value | None]
+    wanted: Specs
+    results: Sequence[Value]
+
+
+class BoundRunner:
+    """Takes a tensor for each of the `inputs`, and a place for each of the `results`."""
+
+    def __init__(
+        self, gpu: Gpu, bound: Bound, inputs: Sequence[Value | None], results: Sequence[Value]
+    ) -> None:
+        self.launcher = Launcher(gpu, [bound.launch])
+        self._operands = [inputs.index(value) for value in bound.operands]
+        self._results = [results.index(value) for value in bound.results]
+        given = [value.spec if value else None for value in bound.operands]
+        self._addresses = Conformer(given, bound.wanted).addresses
+
+    def __call__(self, operands: Sequence[Any], places: list[Any]) -> list[Any]:
+        addresses, _copies = self._addresses([operands[i] for i in self._operands])
+        self.launcher.launch(addresses + [places[i].data_ptr() for i in self._results])
+        return places

@@ -24,6 +24,7 @@ Double = Annotated[float, ctypes.c_double]
 Pointer = Annotated[int, PointerField]
 IntPair = Annotated[Sequence[int], ctypes.c_int32 * 2]
 FourInts = Annotated[Sequence[int], ctypes.c_int32 * 4]
+FiveInts = Annotated[Sequence[int], ctypes.c_int32 * 5]
 FourLongs = Annotated[Sequence[int], ctypes.c_int64 * 4]
 
 
@@ -77,19 +78,27 @@ def joined(first: str, value: Any, others: Any) -> Any:
     )
 
 
+def extended(fixed: Any, **others: Any) -> Any:
+    """For a template whose last fields have any types: those follow the field `fixed`."""
+    fields = {"fixed": fixed, **others}
+    kinds: Any = [(name, type(value)) for name, value in fields.items()]
+    return _struct_of(*kinds)(*fields.values())
+
+
 class TensorMap(Struct):
     """A `TensorMapRecipe` of csrc/launch.h, which becomes the map at the launch."""
 
     alignment = 64
     data: Pointer
-    sizes: FourLongs
-    strides: Annotated[Sequence[int], ctypes.c_int64 * 3]
-    box: FourInts
-    steps: FourInts
+    strides: FourLongs
+    sizes: FiveInts
+    box: FiveInts
+    steps: FiveInts
     lower: IntPair
     upper: IntPair
     rank: Int
     window_pixels: Int
+    swizzle: Int
 
 
 def leaves(kind: Any, path: str = "", start: int = 0) -> Iterator[tuple[str, int, Any]]:

@@ -1,0 +1,174 @@
+"""Convolutions on the kernels that take any prologue and epilogue: their choices and operands."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedconv.backends.cuda.choice import DEPTHWISE, GENERAL, IMAGE, PATCH, Choice
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch
+from fusedconv.backends.cuda.kernels import depthwise, expansion, first_layer
+from fusedconv.backends.cuda.kernels.fused_expression import LANES
+from fusedconv.backends.cuda.kernels.hopper import general
+from fusedconv.backends.cuda.operands import Bound, BoundRunner, pitched_specs
+from fusedconv.backends.cuda.problems import problem_of
+from fusedconv.backends.fusions import FusionBuilder, prologue_of
+from fusedconv.backends.problem import FORWARD, ConvProblem, FusedConv, Fusion
+from fusedconv.graph.composite import Group
+from fusedconv.graph.values import TensorSpec, Value
+
+_MODULES: dict[str, Any] = {
+    GENERAL: general,
+    PATCH: general,
+    DEPTHWISE: depthwise,
+    IMAGE: first_layer,
+}
+
+
+@functools.lru_cache(1024)
+def _choices(gpu: Gpu, first: FusedConv | None, p: FusedConv) -> list[Choice]:
+    if first:
+        return list(expansion.choices(gpu, first, p))
+    return [c for module in dict.fromkeys(_MODULES.values()) for c in module.choices(gpu, p)]
+
+
+class ComposedConv(NamedTuple):
+    """A problem, and the values that its kernel's addresses belong to."""
+
+    p: FusedConv
+    operands: list[Value]
+    wanted: list[TensorSpec | None]  # None for an operand that is taken as it comes.
+    results: list[Value]
+    first: FusedConv | None = None  # The expansion that makes its input.
+
+    def _ask(self, gpu: Gpu, function: str, choice: Choice) -> Any:
+        if self.first:
+            return getattr(expansion, function)(gpu, self.first, self.p, choice)
+        return getattr(_MODULES[choice.kind], function)(gpu, self.p, choice)
+
+    def choices(self, gpu: Gpu) -> list[Choice]:
+        """The few that should be fastest."""
+        return _choices(gpu, self.first, self.p)
+
+    def can_run(self, gpu: Gpu, choice: Choice) -> bool:
+        """Also for a choice that was made for another size."""
+        is_known = choice.kind == DEPTHWISE if self.first else choice.kind in _MODULES
+        return is_known and self._ask(gpu, "can_run", choice)
+
+    def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
+        (images, channels), parts = self.p.out_shape[:2], self._ask(gpu, "moment_parts", choice)
+        strides = images * parts * channels, parts * channels, channels, 1
+        shape = self.p.powers, images, parts, channels
+        return TensorSpec(shape, strides, torch.float64, self.p.x.device)
+
+    def launch(self, gpu: Gpu, choice: Choice) -> Launch:
+        return self._ask(gpu, "launch", choice)
+
+    def bind(self, gpu: Gpu, choice: Choice) -> Bound:
+        return Bound(self.launch(gpu, choice), self.operands, self.wanted, self.results)
+
+
+def _with_row(spec: TensorSpec) -> TensorSpec:
+    if not spec.shape:
+        return spec
+    (*shape, length), (*strides, step) = spec[:2]
+    return spec._replace(shape=(*shape, 1, length), strides=(*strides, length * step, step))
+
+
+def _as_image(p: FusedConv) -> FusedConv:
+    """A sequence is an image of one row."""
+
+    def lifted(fusion: Any) -> Any:
+        specs = (tuple(map(_with_row, each)) for each in fusion[1:]) if fusion else ()
+        return fusion and Fusion(fusion.op, *specs)
+
+    sides = (1, *p.stride), (0, *p.padding), (1, *p.dilation)
+    fusions = lifted(p.prologue), lifted(p.epilogue)
+    return FusedConv(_with_row(p.x), _with_row(p.weight), *sides, p.groups, *fusions, p.powers)
+
+
+def _compose(
+    p: ConvProblem,
+    inputs: Sequence[Any],
+    before: tuple[Fusion | None, list[Value]],
+    after: tuple[Fusion, list[Value]],
+    results: list[Value],
+    powers: int = 0,
+) -> ComposedConv | None:
+    if p.direction != FORWARD or not p.channels_last or p.dtype.itemsize != 2:
+        return None
+    x, weight, *_ = wanted = pitched_specs(p)[:2]
+    if p.groups == 1 and p.x.shape[1] < LANES:  # A first layer reads the caller's image as it is.
+        x, wanted[0] = p.x, None
+    assert x and weight
+    geometry = p.stride, p.padding, p.dilation, p.groups
+    fused = FusedConv(x, weight, *geometry, before[0], after[0], powers)
+    others = before[1] + after[1]
+    return ComposedConv(
+        _as_image(fused) if len(p.stride) == 1 else fused,
+        *([*inputs[:2], *others], wanted + [value.spec for value in others], results),
+    )
+
+
+def own_epilogue(p: ConvProblem) -> tuple[list[Any], Value, FusionBuilder]:
+    """Values for the problem's operands and result, and its epilogue on those."""
+    inputs, y = [spec and Value(spec) for spec in p.specs], Value(p.result)
+    builder = FusionBuilder(y)
+    builder.add_epilogue(p.activation, inputs[2:], p.mask_gates)
+    return inputs, y, builder
+
+
+def of_problem(p: ConvProblem) -> tuple[ComposedConv | None, list[Any]]:
+    """And the values that stand for the problem's operands."""
+    inputs, y, builder = own_epilogue(p)
+    return _compose(p, inputs, (None, []), (builder.fusion([y]), builder.operands), [y]), inputs
+
+
+def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
+    assert group.expansion is not None
+    first = of_group(Group(None, group.expansion, None, None), group.expansion.results)
+    second = of_group(group._replace(prologue=None), results)
+    if not (first and second):
+        return None
+    operands, wanted = first.operands + second.operands[1:], first.wanted + second.wanted[1:]
+    return ComposedConv(second.p, operands, wanted, second.results, first.p)
+
+
+def of_group(group: Group, results: Sequence[Value]) -> ComposedConv | None:
+    """`results` are the group's values that must be stored."""
+    if group.expansion:
+        return _expanded(group, results)
+    core, moments, x = group.core, group.moments, group.x
+    p, inputs = replace(problem_of(core), x=x.spec), [x, *core.inputs[1:]]
+    if group.prologue and x.spec.dtype != p.dtype:
+        return None
+    maps, sums = [*results], []
+    if moments:
+        maps.remove(moments.result)
+        maps.sort(key=lambda value: value is not moments.inputs[0])
+        sums.append(moments.result)
+    builder = FusionBuilder(core.result, maps)
+    builder.add_epilogue(p.activation, inputs[2:], False)
+    if group.epilogue:
+        builder.add_pointwise(group.epilogue)
+    after, powers = (builder.fusion(maps), builder.operands), sums[0].spec.shape[0] if sums else 0
+    return _compose(p, inputs, prologue_of(group), after, maps + sums, powers)
+
+
+class ComposedRunner:
+    """Takes a problem's six operands. Making one waits for its kernel to compile."""
+
+    workspace_bytes = 0
+
+    def __init__(self, gpu: Gpu, p: ConvProblem, choice: Choice) -> None:
+        composed, inputs = of_problem(p)
+        assert composed is not None
+        self._result = p.result
+        self._run = BoundRunner(gpu, composed.bind(gpu, choice), inputs, composed.results)
+        self._run.launcher.load()
+
+    def __call__(self, *operands: Tensor | None, into: Tensor | None = None) -> Tensor:
+        return self._run(operands, [self._result.empty() if into is None else into])[0]
