@@ -4,53 +4,31 @@
 // rounded sums can therefore be either operand of the next product, without leaving their thread.
 #pragma once
 
-#include "fusedconv/vector.cuh"
+#include "fusedconv/warp_mma.cuh"
 
 namespace fusedconv::filtered {
 
-using Left = Pack<uint32_t, 4>;   // 16 x 16: rows 0-7 and 8-15 of columns 0-7, then of 8-15.
-using Right = Pack<uint32_t, 2>;  // 8 columns of the product, by 16 terms of the sum.
-using Sums = Pack<float, 4>;      // 16 x 8: two neighbours in rows 0-7, and two in rows 8-15.
+using Left = warp_mma::Matrices<4>;   // 16 x 16: rows 0-7 and 8-15 of columns 0-7, then of 8-15.
+using Right = warp_mma::Matrices<2>;  // 8 columns of the product, by 16 terms of the sum.
+using warp_mma::Sums;
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
 template <class T>
 __device__ __forceinline__ void add_product(Sums& d, const Left& a, const Right& b) {
-#define FC_MMA(type)                                                        \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (is_same_v<T, Half>) {
-    FC_MMA("f16");
-  } else {
-    FC_MMA("bf16");
-  }
-#undef FC_MMA
+  warp_mma::add_product<T>(d, a, b[0], b[1]);
 }
 
 // `row` is the start of the fragment's row lane % 16, in shared memory.
 template <class T>
 __device__ __forceinline__ Left load_left(const T* row) {
-  const uint32_t address = __cvta_generic_to_shared(row + lane() / 16 * 8);
-  Left a;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
-               : "r"(address)
-               : "memory");
-  return a;
+  return warp_mma::load<4>(row + lane() / 16 * 8);
 }
 
 // `row` is the start of the terms for the product's column lane % 8.
 template <class T>
 __device__ __forceinline__ Right load_right(const T* row) {
-  const uint32_t address = __cvta_generic_to_shared(row + lane() / 8 % 2 * 8);
-  Right b;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
-               : "=r"(b[0]), "=r"(b[1])
-               : "r"(address)
-               : "memory");
-  return b;
+  return warp_mma::load<2>(row + lane() / 8 % 2 * 8);
 }
 
 // What rounding to `pair` took from the two values.
