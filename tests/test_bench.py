@@ -146,3 +146,14 @@ def test_the_chart_shows_ours_from_python(tmp_path):
     charts.draw({"models": rows}, "a GPU", tmp_path)
     chart = (tmp_path / "inference.svg").read_text()
     assert "fusedconv from Python" in chart and "1.23 ms" in chart
+
+
+def test_the_chart_of_all_networks_shows_a_loss_too(tmp_path):
+    models = [
+        {"case": "a ResNet: graph replay, us", OURS: 900.0, "compile": 2500.0, "eager": 3000.0},
+        {"case": "a ResNet: from Python, us", OURS: 1000.0, "compile": 9000.0, "eager": 5000.0},
+    ]
+    others = [{"case": "a decoder", "lead": 0.83}, {"case": "a broken one", FAILURE: "why"}]
+    charts.draw({"models": models, "networks": others}, "a GPU", tmp_path)
+    chart = (tmp_path / "networks.svg").read_text()
+    assert all(text in chart for text in ("a ResNet", "2.50", "a decoder", "0.83"))

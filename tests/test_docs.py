@@ -62,3 +62,13 @@ def test_the_line_for_grid_samples_gradient_gives_it():
     exec(line, names := {"torch": torch, "grad_output": dy, "input": x, "grid": grid})
     y = F.grid_sample(x, grid, align_corners=False)
     assert_close(names["grad_input"], torch.autograd.grad(y, x, dy)[0])
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_has_a_target(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = ROOT / ("" if page == "README.md" else "docs") / (path or page)
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+        assert not anchor or anchor in slugs, f"{path}#{anchor}"

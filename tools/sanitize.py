@@ -8,9 +8,17 @@ import sys
 KERNELS = (
     "batch_norm",
     "bias_act",
+    "depthwise",
+    "expansion",
     "filtered_lrelu",
+    "first_layer",
+    "general_kernel",
+    "group_norm_kernels",
     "hopper",
+    "layer_norm_kernel",
     "pointwise",
+    "resizing_kernel",
+    "squeeze_kernels",
     "upfirdn2d",
     "weights",
 )

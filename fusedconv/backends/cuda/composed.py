@@ -19,6 +19,8 @@ from fusedconv.backends.problem import FORWARD, ConvProblem, FusedConv, Fusion
 from fusedconv.graph.composite import Group
 from fusedconv.graph.values import TensorSpec, Value
 
+# With more, computing the borders of each tile again costs more than the expanded tensor does.
+_MOST_CHANNELS_TO_EXPAND = 48
 _MODULES: dict[str, Any] = {
     GENERAL: general,
     PATCH: general,
@@ -30,7 +32,8 @@ _MODULES: dict[str, Any] = {
 @functools.lru_cache(1024)
 def _choices(gpu: Gpu, first: FusedConv | None, p: FusedConv) -> list[Choice]:
     if first:
-        return list(expansion.choices(gpu, first, p))
+        is_thin = first.x.shape[1] <= _MOST_CHANNELS_TO_EXPAND
+        return list(expansion.choices(gpu, first, p)) if is_thin else []
     return [c for module in dict.fromkeys(_MODULES.values()) for c in module.choices(gpu, p)]
 
 

@@ -59,6 +59,28 @@ def _draw_models(rows: Sequence[Row], gpu: str, path: Path) -> None:
     _save(figure, path)
 
 
+def _leads(suites: Mapping[str, Sequence[Row]]) -> dict[str, float]:
+    """For each network, the time of torch.compile's replay over ours from Python."""
+    models = {row["case"]: row for row in suites.get("models", ())}
+    leads = {
+        case.removesuffix(_REPLAY): row["compile"] / models[case.replace(_REPLAY, _PYTHON)][OURS]
+        for case, row in models.items()
+        if case.endswith(_REPLAY) and "compile" in row
+    }
+    return leads | {row["case"]: row["lead"] for row in suites.get("networks", ()) if "lead" in row}
+
+
+def _draw_leads(leads: Mapping[str, float], gpu: str, path: Path) -> None:
+    figure, (axes,) = _figure(1, (8, 1 + 0.3 * len(leads)))
+    names = sorted(leads, key=leads.__getitem__)
+    colours = [_COLOURS[OURS if leads[name] >= 1 else "eager"] for name in names]
+    axes.bar_label(axes.barh(names, [leads[name] for name in names], color=colours), fmt="%.2f")
+    axes.axvline(1, color="black", lw=0.8)
+    label = f"speed from Python, as a multiple of torch.compile's by graph replay\n{gpu}"
+    axes.set(xlabel=label, xmargin=0.08, ymargin=0.02)
+    _save(figure, path)
+
+
 def _draw_losses(rows: Sequence[Row], path: Path) -> None:
     dtypes = list(dict.fromkeys(row["case"].split()[0] for row in rows))
     figure, panels = _figure(len(dtypes), (9, 3.4))
@@ -79,5 +101,7 @@ def _draw_losses(rows: Sequence[Row], path: Path) -> None:
 def draw(suites: Mapping[str, Sequence[Row]], gpu: str, folder: Path) -> None:
     if suites.get("models"):
         _draw_models(suites["models"], gpu, folder / "inference.svg")
+    if suites.get("networks") and (leads := _leads(suites)):
+        _draw_leads(leads, gpu, folder / "networks.svg")
     if suites.get("losses"):
         _draw_losses(suites["losses"], folder / "losses.svg")
