@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import fusedconv
-from fusedconv.backends.cuda.choice import FUSED, OWN, SPLIT, TORCH
+from fusedconv.backends.cuda.choice import COMPOSED, FUSED, OWN, SPLIT, TORCH
 from fusedconv.backends.cuda.conv import forcing
 from tests import oracle
 from tests.helpers import (
@@ -135,7 +135,7 @@ def convolution(dice):
         "mask": dice.tensor(*shape, chance=rarely),
     }
     z = oracle.conv_bias_act(*arguments, act="linear", **operands).detach()
-    kind, engine = dice.choice([None, FUSED, SPLIT, *OWN]), dice.choice([1, 2, 4, 8, 64, 128, 256])
+    kind, engine = dice.choice([None, FUSED, SPLIT, *OWN, *COMPOSED]), dice.choice([1, 2, 4, 8, 64, 128, 256])
 
     def accepts(choice):
         if kind in OWN:

@@ -1,5 +1,6 @@
 """Streams, CUDA graphs, threads, changing sizes, scarce memory and whole processes."""
 
+import contextlib
 import gc
 import logging
 import threading
@@ -156,7 +157,13 @@ def test_scarce_memory_gives_a_result_or_an_error_and_harms_nothing(tuning):
     for outputs in (0.5, 1.5, 3.5, 20):
         gc.collect()
         torch.cuda.empty_cache()
-        limit = torch.cuda.memory_reserved() + outputs * x.nbytes
+        # Earlier tests may have left room in blocks that are partly in use.
+        plugs, reserved = [], torch.cuda.memory_reserved()
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                plugs.append(torch.empty_like(x))
+        limit = reserved + outputs * x.nbytes
         torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0))
         try:
             last = conv_bias_act(x, weight, bias, 1, 1)[-1:].cpu()

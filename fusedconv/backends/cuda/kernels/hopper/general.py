@@ -5,6 +5,7 @@ The sizes here follow include/fusedconv/hopper/general_conv.cuh.
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
@@ -40,7 +41,7 @@ _MOST_BYTES_OF_A_WHOLE_WINDOW = 10 * 1024  # With more weights than this, a step
 _MOST_PATCH_TAPS = 49
 _MOST_CHOICES, _MOST_COST_RATIO = 3, 1.6
 # Estimates for an H100, in clocks of one multiprocessor.
-_L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK, _CLOCKS_PER_LOADED_ROW = 40, 128, 1.5
+_L2_BYTES_PER_CLOCK, _SHARED_BYTES_PER_CLOCK, _CLOCKS_PER_LOADED_ROW = 40, 128, 2
 _CLOCKS_PER_STEP, _CLOCKS_PER_ROUND, _LOAD_LATENCY = 40, 100, 1000
 
 _Triple = Annotated[Sequence[int], ctypes.c_int32 * 3]
@@ -254,18 +255,17 @@ def _tilings(gpu: Gpu, p: FusedConv) -> Iterator[_Tiling]:
     widths = {_rounded_up(ceil_div(filters, fewest * n), 32) for n in (1, 2, 4)}
     widths = {min(width, _rounded_up(filters, LANES)) for width in widths}
     depths = [depth for depth in (64, 32, 16) if depth < 2 * channels or depth == 16]
-    for is_rectangle in (False, True):
-        for width in sorted(widths):
-            for products in (1, 2, 4):
-                for depth in depths:
-                    tiling = _Tiling(p, is_rectangle, width, products, depth, 2)
-                    # Few tiles gain more by deep rings, and many sums need the registers.
-                    sums = products * width // 2 + 32 * bool(p.powers or p.prologue)
-                    is_few = tiling.pixel_tiles * tiling.filter_tiles <= 2 * gpu.multiprocessors
-                    most = 2 if is_few or sums > 64 else 3 if sums > 16 else 4
-                    found = (tiling._replace(resident=n) for n in range(most, 1, -1))
-                    if best := next((each for each in found if each.is_valid), None):
-                        yield best
+    for width, products, depth in itertools.product(sorted(widths), (1, 2, 4), depths):
+        runs, rectangles = (_Tiling(p, form, width, products, depth, 2) for form in (False, True))
+        # Without a border to share, rectangles only waste their edges.
+        is_needless = runs.is_valid and rectangles.window[:2] == (1, 1)
+        for tiling in (runs,) if is_needless else (runs, rectangles):
+            # Few tiles gain more by deep rings, and many sums need the registers.
+            sums = products * width // 2 + 32 * bool(p.powers or p.prologue)
+            is_few = tiling.pixel_tiles * tiling.filter_tiles <= 2 * gpu.multiprocessors
+            most = 2 if is_few or sums > 64 else 3 if sums > 16 else 4
+            found = (tiling._replace(resident=n) for n in range(most, 1, -1))
+            yield from itertools.islice((each for each in found if each.is_valid), 1)
 
 
 def choices(gpu: Gpu, p: FusedConv) -> list[Choice]:
