@@ -175,7 +175,8 @@ class Shifted(nn.BatchNorm2d):
     [
         (lambda: Doubling(8, 8, 3), False),
         (lambda: timm.layers.Conv2dSame(8, 8, 3, 2), True),
-        (lambda: nn.ConvTranspose2d(8, 8, 3), False),
+        (lambda: nn.ConvTranspose2d(8, 8, 3), True),
+        (lambda: nn.ConvTranspose2d(8, 8, 3, groups=2), False),
         (lambda: nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect"), True),
         (lambda: parametrizations.weight_norm(nn.Conv2d(8, 8, 3)), True),
         (lambda: parametrizations.spectral_norm(nn.Conv2d(8, 8, 3)), True),

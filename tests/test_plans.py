@@ -49,6 +49,11 @@ def test_values_that_are_alive_together_lie_apart_in_an_arena_of_little_more(nam
     for value, position in graph.last_uses().items():
         dies[value.root] = max(dies[value.root], position)
     spans = {v: (at, at + v.spec.span * v.spec.dtype.itemsize) for v, at in graph.offsets.items()}
+    for part, (whole, channel) in graph.slices.items():
+        assert graph.offsets[part] == graph.offsets[whole] + channel * part.spec.dtype.itemsize
+        born[whole], dies[whole] = min(born[whole], born[part]), max(dies[whole], dies[part])
+        if part is not whole:
+            del spans[part]
     for a, b in itertools.combinations(spans, 2):
         if max(born[a], born[b]) < min(dies[a], dies[b]):
             assert spans[a][1] <= spans[b][0] or spans[b][1] <= spans[a][0]
