@@ -16,12 +16,15 @@ import random
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
 from fusedconv import explain, freeze, fuse
+from fusedconv.graph.layout import same_order
+from fusedconv.runtime.program import Program
 from tests.helpers import BFLOAT, DOUBLE, FLOAT, HALF
 from tests.random_sources import HEADER, Map, Writer
 
@@ -294,11 +297,30 @@ def exercise(seed, device, log, counts):
     assert sharing(mine) == sharing(theirs), "results share memory differently"
 
 
+def _checking_views(make_program):
+    """A kernel goes by a view's description and PyTorch by the view, so a CPU hides a wrong one."""
+
+    def make(program, graph, *arguments, **keywords):
+        for node in (node for node in graph.nodes if node.is_view):
+            shape, strides, dtype, _ = node.inputs[0].spec
+            x = torch.empty(2**20, dtype=dtype, device="meta").as_strided(shape, strides)
+            args, kwargs = node.op.bind([x, *node.inputs[1:]])
+            views = tree_flatten(node.op.target(*args, **kwargs))[0]
+            for value, view in zip(node.results, views, strict=True):
+                if value and view.numel():
+                    assert len(value.spec.strides) == view.dim()
+                    assert same_order(view.shape, view.stride(), value.spec.strides), str(graph)
+        make_program(program, graph, *arguments, **keywords)
+
+    return make
+
+
 def check(seed, device="cpu"):
     """Returns counts of what ran, and a description of the failure if there was one."""
     log, counts = [], collections.Counter()
     try:
-        exercise(seed, device, log, counts)
+        with mock.patch.object(Program, "__init__", _checking_views(Program.__init__)):
+            exercise(seed, device, log, counts)
     except Exception:
         return counts, "\n".join([f"# Seed {seed}", *log, traceback.format_exc()])
     return counts, None

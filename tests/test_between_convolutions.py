@@ -207,6 +207,12 @@ def first_layer_and_global_pool(self, x):
     return self.b(F.hardswish(self.a(x))).mean((2, 3))
 
 
+@case(FIRST, SECOND, CAT, "tanh")
+def a_concatenation_seen_in_another_order(self, x):
+    y = self.first(x)
+    return torch.cat([y, self.second(y)], 1).transpose(1, 3).tanh()
+
+
 def run_frozen(name, dtype, device="cpu"):
     """Its error is at most 1.5 times that of PyTorch in the same dtype."""
     model = CASES[name].model().to(device)

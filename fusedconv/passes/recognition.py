@@ -179,7 +179,7 @@ class _Recogniser:
         if name in ("_to_copy", "clone"):
             if x.spec.device == y.spec.device and not op.kwargs.get("pin_memory"):
                 node.op = Copy()
-        elif name in ("mul", "div") and op.args[1:] == (1,) and not op.kwargs and x.spec == y.spec:
+        elif _is_times_one(op) and x.spec == y.spec and not self._has_gradients:
             node.op = Copy()  # Diffusers' blocks end with one.
         elif name == "as_strided":
             # PyTorch's global pooling ends with one. As an alias it does not pin its input.
@@ -218,6 +218,10 @@ class _Recogniser:
 
 
 _POOL: Any = (None, None, [], [0], [1], False)  # The defaults of max_pool2d_with_indices.
+
+
+def _is_times_one(op: Call) -> bool:
+    return op.name in ("mul", "div") and op.args[1:] == (1,) and not op.kwargs
 
 
 def _cast_like(value: Value, like: Value) -> list[Node]:

@@ -146,7 +146,7 @@ class _Slicer:
         if first and all(are_at(*first)) and self._may_be_slice(y):
             self._put(y, first)
         elif y not in self._slices and any(map(self._may_be_slice, parts)):
-            self._put(y, (y, 0))
+            self._slices[y] = y, 0
         if y not in self._slices:
             return
         whole, channel = self._slices[y]

@@ -15,9 +15,11 @@ import torch.nn.functional as F
 from fusedconv.activations import KINDS
 from fusedconv.backends.cuda import conv, foresight, native
 from fusedconv.backends.cuda.choice import APART, COMPOSED, FUSED, OWN, SPLIT
+from fusedconv.backends.cuda.kernels.folder import NativeFolder
 from fusedconv.backends.cuda.tuning import groups, joined, search, trial
 from fusedconv.backends.problem import FORWARD
 from fusedconv.graph.layout import dense_strides, pitched_strides
+from fusedconv.runtime import weights
 from tests.emulator import emulating
 from tests.helpers import forget_plans
 
@@ -114,6 +116,8 @@ def tuning(favourites=OURS, capability=(9, 0)):
             get_device_capability=lambda device: capability,
         ),
         mock.patch.object(native, "is_gpu", lambda device: True),
+        mock.patch.object(weights, "Folder", NativeFolder),
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
         mock.patch.dict(native.kernels, {None: True}),
         mock.patch.dict(native.cudnn, {None: _CUDNN}),
         mock.patch.object(search, "_environment", lambda device: "emulated"),

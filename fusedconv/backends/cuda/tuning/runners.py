@@ -67,7 +67,8 @@ class SplitRunner:
 
 
 def needs_slice_pass(p: ConvProblem) -> bool:
-    return p.is_placed and bool(p.pitch or p.residual_pitch != p.out_shape[1])
+    has_slices = p.pitch or p.residual_pitch != p.out_shape[1]
+    return bool(has_slices and p.is_placed and not p.mask)
 
 
 class SlicePass:
