@@ -8,6 +8,7 @@ from fusedconv.backends.cuda.jit.compiler import OLDEST
 from fusedconv.backends.cuda.kernels import depthwise
 from fusedconv.graph.layout import dense_strides
 from tests.emulator import emulating
+from tests.feature_maps import run, unwritten
 from tests.fused_convs import (
     BARE,
     GATED,
@@ -23,7 +24,7 @@ from tests.fused_convs import (
     spec,
     spoil,
 )
-from tests.helpers import BFLOAT, FLOAT, HALF
+from tests.helpers import BFLOAT, DOUBLE, FLOAT, HALF, assert_close
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
 
@@ -105,6 +106,65 @@ def test_in_the_other_order_and_on_the_oldest_gpu(capability, dtype):
         check(emulation, layer((5, 40, 15, 18), 3, 1, 1, dtype=dtype, powers=1), tiled(4, 4, 2))
 
 
+def assert_moments_fit(gpu_like, launch, p, inputs, expected, parts):
+    """The last input is the bias, and a large one must not cost the variance its digits."""
+    images, channels = 1 if p.sums_batch else p.out_shape[0], p.out_shape[1]
+    y = drawn(p.epilogue.results[0], gpu_like.device)
+    moments = unwritten(p.powers, images, parts, channels, dtype=DOUBLE, device=gpu_like.device)
+    run(gpu_like, launch, *inputs, y, moments)
+    assert_close(y, *expected)
+    y = y.double().transpose(0, 1).reshape(channels, images, -1).transpose(0, 1)
+    means = moments.sum(2) / y.shape[2]
+    assert_close(means[0], y.mean(2), FLOAT)
+    if p.powers == 2:
+        assert_close(means[1] - means[0] ** 2, y.var(2, correction=0), FLOAT)
+
+
+def check_moments(gpu_like, p, *choices):
+    gpu, (weight, bias) = gpu_like.gpu, drawn_layer(p, gpu_like.device)
+    bias[:, ::2] = 1000
+    choices = choices or list(depthwise.choices(gpu, p))
+    assert choices
+    for x in (drawn(p.x, gpu_like.device), spoil(drawn(p.x, gpu_like.device))):
+        expected = expected_results(p, x, weight, bias)
+        for choice in choices:
+            launch, parts = depthwise.launch(gpu, p, choice), depthwise.moment_parts(gpu, p, choice)
+            assert_moments_fit(gpu_like, launch, p, [x, weight, bias], expected, parts)
+
+
+def before_batch_norm(*arguments, powers=2, **more):
+    return layer(*arguments, powers=powers, **more)._replace(sums_batch=True)
+
+
+@pytest.mark.parametrize(
+    "p",
+    [
+        before_batch_norm((5, 24, 13, 19), 3, 1, 1),
+        before_batch_norm((3, 16, 13, 13), 5, 2, 2, dtype=BFLOAT),
+        before_batch_norm((3, 16, 5, 9), 3, 1, 1, powers=1),
+        layer((3, 16, 17, 7), 3, 1, 1, powers=2),
+    ],
+)
+def test_the_moments_of_each_choice(gpu_like, p):
+    check_moments(gpu_like, p)
+
+
+@pytest.mark.parametrize("reverse, sums_batch", [(False, True), (True, True), (True, False)])
+def test_the_moments_of_several_strips_in_either_order(reverse, sums_batch):
+    p = layer((7, 56, 9, 17), 3, 1, 1, powers=2)._replace(sums_batch=sums_batch)
+    with emulating(reverse=reverse) as emulation:
+        emulation.gpu = emulation.gpu._replace(multiprocessors=2)
+        check_moments(emulation, p, tiled(6, 4, 2))
+    assert all(each.parameters.fixed.strips > each.grid[1] > 1 for each in emulation.launched)
+
+
+def test_a_larger_batch_has_no_more_parts():
+    for images in (64, 4096):
+        p = before_batch_norm((images, 240, 28, 28), 5, 1, 2)
+        parts = depthwise.moment_parts(H100, p, next(depthwise.choices(H100, p)))
+        assert parts <= H100.multiprocessors
+
+
 def test_what_it_cannot_take():
     p = layer((2, 32, 9, 9), 3)
     assert list(depthwise.choices(H100, p))
@@ -118,7 +178,6 @@ def test_what_it_cannot_take():
         p._replace(x=p.x._replace(strides=dense_strides(p.x.shape, False))),
         p._replace(x=spec((2, 32, 9)), weight=spec((32, 1, 3))),
         p._replace(prologue=p.epilogue),
-        p._replace(powers=2),
     ):
         assert not list(depthwise.choices(H100, other))
 
@@ -136,6 +195,7 @@ def test_one_image_is_shared_among_most_multiprocessors(channels, side):
         layer((128, 96, 112, 112), 3, 2, 1, epilogue=SILU, powers=1),
         layer((128, 240, 28, 28), 5, 1, 2, epilogue=GATED, dtype=BFLOAT, powers=1),
         layer((128, 96, 56, 56), 7, 1, 3, epilogue=BARE),
+        before_batch_norm((64, 672, 14, 14), 5, 1, 2, epilogue=BARE, dtype=BFLOAT),
     ],
 )
 def test_it_compiles_without_spills(p):

@@ -9,7 +9,7 @@ from tests import fused_convs
 from tests.emulator import emulating
 from tests.fused_convs import BARE, GATED, H100, SILU, drawn, drawn_layer, problem, spec, spoil
 from tests.helpers import BFLOAT, FLOAT, HALF
-from tests.test_depthwise import layer, tiled
+from tests.test_depthwise import assert_moments_fit, layer, tiled
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
 
@@ -57,6 +57,18 @@ def test_a_block_takes_several_tiles_in_either_order(reverse):
         emulation.gpu = emulation.gpu._replace(multiprocessors=1)
         check(emulation, *layers((3, 8, 15, 18), 40, 3, 1, 1, powers=1), tiled(4, 4, 2))
     assert all(each.parameters.fixed.strips > each.grid[1] for each in emulation.launched)
+
+
+def test_it_sums_a_batch_and_its_squares():
+    first, second = layers((3, 8, 9, 10), 24, 3, 1, 1, powers=2)
+    second = second._replace(sums_batch=True)
+    x, ones, others = drawn(first.x, "cpu"), drawn_layer(first, "cpu"), drawn_layer(second, "cpu")
+    (expanded,) = fused_convs.expected_results(first, x, *ones)
+    expected = fused_convs.expected_results(second, expanded.to(x.dtype), *others)
+    with emulating() as emulation:
+        chosen = emulation.gpu, first, second, tiled(2, 4, 2)
+        launch, parts = expansion.launch(*chosen), expansion.moment_parts(*chosen)
+        assert_moments_fit(emulation, launch, second, [x, *ones, *others], expected, parts)
 
 
 def test_what_it_cannot_take():

@@ -11,7 +11,8 @@
 //
 // The sums cross shared memory in fp32. A thread then finishes 8 channels of every other pixel in
 // a column, while the next tile arrives. Device memory sees x and the results once, and the halos
-// come from L2.
+// come from L2. For the moments, a block writes a part for each strip's panel, or just one if it
+// sums the batch.
 #pragma once
 
 #include "fusedconv/fused_expression.cuh"
@@ -66,6 +67,7 @@ struct Fixed {
   int pitch;  // Of x, in chunks.
   int octets, images, strips;
   Axis rows, columns;
+  int parts;  // Of the moments, in all images.
 };
 
 // A panel's place, by its first output.
@@ -77,6 +79,44 @@ template <int Height, int Width, int StrideDown, int StrideAcross, int GroupSize
 struct Window {
   static constexpr int kHeight = Height, kWidth = Width, kGroupSize = GroupSize;
   static constexpr int kStrideDown = StrideDown, kStrideAcross = StrideAcross;
+};
+
+// A thread's share of each channel's sum, and with two powers of its sum of squares. Those are
+// taken around its first value, so that a large mean does not cancel. In float64 it no longer can.
+template <int Powers, bool SumsBatch>
+struct Moments {
+  static constexpr int kPowers = Powers;
+  static constexpr bool kSumsBatch = SumsBatch;
+
+  fused::Values pivot = {}, first = {}, second = {};
+  int count = 0;
+
+  __device__ __forceinline__ void add(fused::Values values) {
+    if constexpr (Powers > 1) {
+      if (count++ == 0) {
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) pivot[i] = fabsf(values[i]) <= 3e38f ? values[i] : 0;
+      }
+      values -= pivot;
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) second[i] += values[i] * values[i];
+    }
+    first += values;
+  }
+
+  __device__ __forceinline__ auto share(int power) const {
+    if constexpr (Powers > 1) {
+      Pack<double, kOctet> sums;
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) {
+        const double around = pivot[i], total = first[i] + count * around;
+        sums[i] = power == 0 ? total : second[i] + around * (first[i] + total);
+      }
+      return sums;
+    } else {
+      return first;
+    }
+  }
 };
 
 template <class T, class W, int Octets, int Rows, int Panels>
@@ -95,7 +135,6 @@ struct Tile {
   static constexpr int kQuadPitch = Octets * (Rows * kColumns + 8) + 4;
   static constexpr int kSumsAt = kCells * kCellPitch, kWeightsAt = kSumsAt + 2 * kQuadPitch;
   static constexpr int kEnd = kWeightsAt + Octets * kOctetsWeights;
-  static_assert(Rows >= 2, "each thread needs a sum's place for its share of the moments");
 
   Chunk* shared;
   // Whose products this thread takes.
@@ -272,11 +311,11 @@ struct Tile {
     return reinterpret_cast<Quad&>(sum(octet, pixel, channel));
   }
 
-  // Adds what it stores to `total`.
-  template <class Epilogue>
+  // Adds what it stores to the moments.
+  template <class Epilogue, class Moments>
   __device__ __forceinline__ void finish(const Fixed& p, Panel at, const Epilogue& epilogue,
                                          const typename Epilogue::Loaded& constants,
-                                         fused::Channels channels, fused::Values& total) const {
+                                         fused::Channels channels, Moments& moments) const {
     const int column = at.column + slot % kPanelWidth * p.columns.dilation;
     const int end = min(p.rows.out, at.row + Rows * p.rows.dilation), step = 2 * p.rows.dilation;
     int row = at.row + slot / kPanelWidth * p.rows.dilation;
@@ -292,29 +331,46 @@ struct Tile {
         place.pixel += step * p.columns.out;
         operands = epilogue.load_at(place, channels);
       }
-      total += epilogue.finish(own, constants, now, here, channels);
+      moments.add(epilogue.finish(own, constants, now, here, channels));
       if (row >= end) return;
     }
   }
 
   // The whole block must call this. A share takes the place of sums that only its thread reads.
+  template <class Moments>
   __device__ __forceinline__ void store_moments(const Fixed& p, Panel at, fused::Channels channels,
-                                                const fused::Values& share) const {
-    const auto quads = bit_cast<Pack<Quad, 2>>(share);
-    quad(first_pixel(slot), 0) = quads[0];
-    quad(first_pixel(slot), 4) = quads[1];
-    __syncthreads();
-    if (slot >= kOctet || at.image >= p.images || channels.first >= channels.end) return;
-    float total = 0;
+                                                const Moments& moments) const {
+    using F = conditional_t<(Moments::kPowers > 1), double, float>;
+    constexpr int kInQuad = sizeof(Quad) / sizeof(F), kQuads = kOctet / kInQuad;
+    constexpr bool kSumsBatch = Moments::kSumsBatch;
+    static_assert(Rows >= kQuads);
+    const auto place = [&](int pixel, unsigned i) -> Quad& {
+      return quad(pixel + i / 2 * 2 * kColumns, i % 2 * 4);
+    };
+    const bool has_part = kSumsBatch ? panel == 0 : at.image < p.images;
+    const int64_t part = kSumsBatch ? blockIdx.y : at.index;
 #pragma unroll
-    for (int i = 0; i < kPanelSlots; ++i) total += sum(octet, first_pixel(i), slot);
-    p.moments[int64_t{at.index} * channels.end + channels.first + slot] = total;
+    for (int power = 0; power < Moments::kPowers; ++power) {
+      if (power > 0) __syncthreads();
+      const auto quads = bit_cast<Pack<Quad, kQuads>>(moments.share(power));
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) place(first_pixel(slot), i) = quads[i];
+      __syncthreads();
+      if (slot >= kOctet || !has_part || channels.first >= channels.end) continue;
+      F total = 0;
+#pragma unroll
+      for (int i = 0; i < (kSumsBatch ? kWarpSize : kPanelSlots); ++i) {
+        const Quad& shares = place(kSumsBatch ? i : first_pixel(i), slot / kInQuad % kQuads);
+        total += reinterpret_cast<const F*>(&shares)[slot % kInQuad];
+      }
+      p.moments[(power * int64_t{p.parts} + part) * channels.end + channels.first + slot] = total;
+    }
   }
 };
 
 // The source starts a panel's copies in `fetch`. Once they have landed, each warp calls `complete`,
 // which must leave its octet of the input in the tile.
-template <bool Sums, class Tile, class Source, class Epilogue>
+template <class Moments, class Tile, class Source, class Epilogue>
 __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Source& source,
                                      const Epilogue& epilogue) {
   const int first_octet = blockIdx.x * Tile::kOctets;
@@ -331,7 +387,7 @@ __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Sou
   await_blocks_copies();
   const auto taps = tile.diagonal_taps();
 
-  fused::Values total = {};
+  Moments moments;
   while (true) {
     if (multiplies) {
       source.complete();
@@ -347,10 +403,10 @@ __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Sou
       next.row += Tile::kRows * p.rows.dilation;
     }
     if (strip < p.strips) source.fetch(next);
-    if (finishes) tile.finish(p, at, epilogue, constants, channels, total);
-    if (Sums && ends_strip) {
-      tile.store_moments(p, at, channels, total);
-      total = {};
+    if (finishes) tile.finish(p, at, epilogue, constants, channels, moments);
+    if (Moments::kPowers && (Moments::kSumsBatch ? strip >= p.strips : ends_strip)) {
+      tile.store_moments(p, at, channels, moments);
+      moments = {};
     }
     if (strip >= p.strips) return;
     await_blocks_copies();
@@ -381,13 +437,13 @@ struct Parameters {
 };
 
 // The grid is the blocks that share the channels, by those that share the strips.
-template <class Tile, int Resident, bool Sums, class Epilogue>
+template <class Tile, int Resident, class Moments, class Epilogue>
 __global__ void __launch_bounds__(Tile::kThreads, Resident)
     depthwise_kernel(const __grid_constant__ Parameters<Epilogue> p) {
   extern __shared__ Chunk chunks[];
   const Tile tile = {chunks};
   await_earlier_kernels();
-  walk<Sums>(tile, p.fixed, Copied<Tile>{tile, p.fixed}, p.epilogue);
+  walk<Moments>(tile, p.fixed, Copied<Tile>{tile, p.fixed}, p.epilogue);
 }
 
 }  // namespace fusedconv::depthwise

@@ -120,14 +120,14 @@ struct ExpansionParameters {
   Epilogue epilogue;
 };
 
-template <class Tile, int Resident, bool Sums, int Depth, class Activation, class Epilogue>
+template <class Tile, int Resident, class Moments, int Depth, class Activation, class Epilogue>
 __global__ void __launch_bounds__(Tile::kThreads, Resident)
     expansion_kernel(const __grid_constant__ ExpansionParameters<Activation, Epilogue> p) {
   extern __shared__ Chunk chunks[];
   const Tile tile = {chunks};
   await_earlier_kernels();
   const Expanded<Tile, Depth, Activation> source(tile, p.fixed, p.filters, p.activation);
-  walk<Sums>(tile, p.fixed, source, p.epilogue);
+  walk<Moments>(tile, p.fixed, source, p.epilogue);
 }
 
 }  // namespace fusedconv::depthwise

@@ -34,6 +34,7 @@ from fusedconv.graph.values import TensorSpec
 OCTET, CHUNK_BYTES, COLUMNS = 8, 16, 16
 _MOST_TAPS, _MOST_STRIDE, _MOST_SIDE = 81, 4, 2**20
 _MOST_CHOICES = 3
+_MOMENTS_REGISTERS = 0, 8, 28  # By the number of powers.
 # Of an H100's multiprocessor. A block waits the latency, in cycles, for each tile.
 _LATENCY, _BYTES_A_CYCLE = 1500, 13
 
@@ -58,6 +59,7 @@ class _Fixed(Struct):
     strips: Int
     rows: _Axis
     columns: _Axis
+    parts: Int
 
 
 class Tile(NamedTuple):
@@ -90,7 +92,7 @@ def demands(p: FusedConv, tile: Tile) -> Demands:
     cells, pixels = rows * columns, tile.rows * COLUMNS
     sums = 2 * (tile.octets * (pixels + 8) + 4)
     chunks = cells * (tile.octets | 1) + sums + tile.octets * height * width * group_size
-    held = 40 + height * width + registers_for(p.epilogue) + 8 * p.powers
+    held = 40 + height * width + registers_for(p.epilogue) + _MOMENTS_REGISTERS[p.powers]
     products = tile.rows * height * ceil_div(width, 2)
     a_warp = 40 + products + 2 * rows * width + cells / 2 + 40 * ceil_div(tile.rows, 2)
     requests = (cells + pixels) * ceil_div(tile.octets, 8)  # Each for up to 128 bytes.
@@ -127,7 +129,11 @@ class Walk:
 
     @property
     def parts(self) -> int:
-        return math.prod(self._pieces(self._bands))
+        return self.grid[1] if self._p.sums_batch else math.prod(self._pieces(self._bands))
+
+    @property
+    def _all_parts(self) -> int:
+        return self.parts * (1 if self._p.sums_batch else self._p.out_shape[0])
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -138,7 +144,7 @@ class Walk:
         """A block waits and works in turn, so only several together keep all units busy."""
         p, tiles = self._p, self._slabs * self._strips(self._bands) * self._bands
         blocks = ceil_div(math.prod(self.grid), self._gpu.multiprocessors)
-        moments = p.powers * self.parts * math.prod(p.out_shape[:2])  # Written, and read again.
+        moments = p.powers * self._all_parts * p.out_shape[1]  # Written, and read again.
         moved = 2 * (self._x.count + math.prod(p.out_shape)) + 16 * moments
         memory = moved / tiles / _BYTES_A_CYCLE
         alone = _LATENCY + memory + self._needs.cycles * max(SCHEDULERS / self._tile.octets, 1)
@@ -158,14 +164,15 @@ class Walk:
         )
         pointers = pointer(0), pointer(weight), pointer(moments) if p.powers else 0
         counts = pitch // OCTET, p.out_shape[1] // OCTET, p.out_shape[0], self._strips(bands)
-        return _Fixed(*pointers, *counts, *axes)
+        return _Fixed(*pointers, *counts, *axes, self._all_parts)
 
     @property
-    def template_arguments(self) -> tuple[str, int, bool]:
+    def template_arguments(self) -> tuple[str, int, str]:
         _, group_size, *size = self._p.weight.shape
         window = instance("fusedconv::depthwise::Window", *size, *self._p.stride, group_size)
         tile = instance("fusedconv::depthwise::Tile", self._p.x.dtype, window, *self._tile)
-        return tile, self.resident, bool(self._p.powers)
+        powers, sums_batch = self._p.powers, self._p.sums_batch
+        return tile, self.resident, instance("fusedconv::depthwise::Moments", powers, sums_batch)
 
     def launch(self, variant: Variant, parameters: Any) -> Launch:
         block = (WARP * self._tile.octets,)
@@ -187,13 +194,7 @@ def has_whole_octets(p: FusedConv) -> bool:
 
 
 def takes(gpu: Gpu, p: FusedConv) -> bool:
-    if (
-        gpu.capability < OLDEST
-        or p.prologue
-        or p.powers > 1
-        or p.sums_batch
-        or not has_whole_octets(p)
-    ):
+    if gpu.capability < OLDEST or p.prologue or not has_whole_octets(p):
         return False
     filters, group_size, *window = p.weight.shape
     sides = *p.x.shape[1:], *p.out_shape[2:], *map(abs, p.padding), *p.dilation
@@ -211,7 +212,9 @@ def tiles(p: FusedConv) -> Iterator[Tile]:
     """An odd number of octets would split 32-byte sectors, unless it is all that there are."""
     octets = p.out_shape[1] // OCTET
     widths = {n for n in (2, 4, 6, 8) if n < octets} | ({octets} if octets <= 9 else set())
-    return itertools.starmap(Tile, itertools.product(sorted(widths), (2, 4, 7, 8, 14), (1, 2)))
+    # The moments cross shared memory in the place of two rows of sums for each power.
+    heights = [rows for rows in (2, 4, 7, 8, 14) if rows >= 2 * p.powers]
+    return itertools.starmap(Tile, itertools.product(sorted(widths), heights, (1, 2)))
 
 
 def best_choices(walks: dict[Tile, Walk]) -> Iterator[Choice]:
