@@ -13,6 +13,10 @@
 // a column, while the next tile arrives. Device memory sees x and the results once, and the halos
 // come from L2. For the moments, a block writes a part for each strip's panel, or just one if it
 // sums the batch.
+//
+// A data gradient is the same convolution with the taps mirrored. With stride 2 its input is spread
+// out, with a zero between any two pixels. Those zeros are never in memory: their rows are skipped,
+// and their columns are made in registers.
 #pragma once
 
 #include "fusedconv/fused_expression.cuh"
@@ -79,7 +83,73 @@ template <int Height, int Width, int StrideDown, int StrideAcross, int GroupSize
 struct Window {
   static constexpr int kHeight = Height, kWidth = Width, kGroupSize = GroupSize;
   static constexpr int kStrideDown = StrideDown, kStrideAcross = StrideAcross;
+  static constexpr int kSpreadDown = 1, kSpreadAcross = 1, kLagDown = 0, kLagAcross = 0;
+  static constexpr bool kIsTransposed = false;
 };
+
+// The input's pixels lie 1 or 2 apart. The lag is the tap at which a tile's first output meets one.
+template <int Height, int Width, int SpreadDown, int SpreadAcross, int LagDown, int LagAcross,
+          int GroupSize>
+struct TransposedWindow : Window<Height, Width, 1, 1, GroupSize> {
+  static constexpr int kSpreadDown = SpreadDown, kSpreadAcross = SpreadAcross;
+  static constexpr int kLagDown = LagDown, kLagAcross = LagAcross;
+  static constexpr bool kIsTransposed = true;
+};
+
+// The pixels of the input under a tile, each of which has a cell in shared memory. A `Map` has the
+// fields of `Fixed` that describe x.
+template <class W, int Rows, int Panels>
+struct Cells {
+  static constexpr int kPanelWidth = kColumns / Panels;
+  static constexpr int kRows =
+      ((Rows - 1) * W::kStrideDown + W::kHeight - 1 - W::kLagDown) / W::kSpreadDown + 1;
+  static constexpr int kInPanel = W::kSpreadAcross == 1
+                                      ? (kPanelWidth - 1) * W::kStrideAcross + W::kWidth
+                                      : kPanelWidth / 2 - W::kLagAcross + (W::kWidth + 1) / 2;
+  static constexpr int kInRow = Panels * kInPanel, kCount = kRows * kInRow;
+  static_assert(Rows % W::kSpreadDown == 0, "all tiles have the same lag");
+
+  // A row's cells are sorted by their remainder of the stride, so that a tap's are adjacent.
+  static __device__ __forceinline__ int of(unsigned column) {
+    constexpr int kStride = W::kStrideAcross;
+    const int phase = column % kStride;
+    return phase * (kInPanel / kStride) + min(phase, kInPanel % kStride) + column / kStride;
+  }
+
+  // The first in the window of one of the tile's columns.
+  static __device__ __forceinline__ int first_for(int column) {
+    constexpr int kAhead = W::kSpreadAcross - 1 - W::kLagAcross;
+    return column / kPanelWidth * kInPanel + (column % kPanelWidth + kAhead) / W::kSpreadAcross;
+  }
+
+  // Calls visit(cell, its pixel of x, whether that exists) for a slot's columns of a panel.
+  template <int Slots, class Map, class Visit>
+  static __device__ __forceinline__ void for_each(const Map& p, Panel at, int panel, int slot,
+                                                  Visit visit) {
+    const int top = at.row * W::kStrideDown / W::kSpreadDown - p.rows.pad;
+    const int left = at.column * W::kStrideAcross / W::kSpreadAcross - p.columns.pad;
+    const int64_t row_step = int64_t{p.rows.dilation} * p.columns.size * p.pitch;
+#pragma unroll 1
+    for (int i = slot; i < kInPanel; i += Slots) {
+      const int column = left + i * p.columns.dilation;
+      const bool has_column = at.image < p.images && unsigned(column) < p.columns.size;
+      const unsigned height = has_column ? p.rows.size : 0;
+      const int64_t pixel = (int64_t{at.image} * p.rows.size + top) * p.columns.size + column;
+      const Chunk* from = p.x + pixel * p.pitch;
+      const int cell = panel * kInPanel + of(i);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row, from += row_step)
+        visit(cell + row * kInRow, from, unsigned(top + row * p.rows.dilation) < height);
+    }
+  }
+};
+
+template <class Map>
+__device__ __forceinline__ Panel locate_panel(const Map& p, int index) {
+  int across, down;
+  const int image = p.rows.pieces.divide_small(p.columns.pieces.divide_small(index, across), down);
+  return {index, image, p.rows.first_output(down), p.columns.first_output(across)};
+}
 
 // A thread's share of each channel's sum, and with two powers of its sum of squares. Those are
 // taken around its first value, so that a large mean does not cancel. In float64 it no longer can.
@@ -122,12 +192,11 @@ struct Moments {
 template <class T, class W, int Octets, int Rows, int Panels>
 struct Tile {
   using Type = T;
+  using Input = Cells<W, Rows, Panels>;
   static constexpr int kOctets = Octets, kRows = Rows, kThreads = Octets * kWarpSize;
   static constexpr int kTaps = W::kHeight * W::kWidth, kOctetsWeights = kTaps * W::kGroupSize;
   static constexpr int kPanelWidth = kColumns / Panels, kPanelSlots = kWarpSize / Panels;
-  static constexpr int kInRows = (Rows - 1) * W::kStrideDown + W::kHeight;
-  static constexpr int kInColumns = (kPanelWidth - 1) * W::kStrideAcross + W::kWidth;
-  static constexpr int kRowCells = Panels * kInColumns, kCells = kInRows * kRowCells;
+  static constexpr int kInRows = Input::kRows, kRowCells = Input::kInRow, kCells = Input::kCount;
 
   // Shared memory, in chunks. These pitches spread the accesses over the banks.
   static constexpr int kCellPitch = Octets | 1;
@@ -143,16 +212,8 @@ struct Tile {
   int octet = threadIdx.x % Octets, panel = threadIdx.x / Octets / kPanelSlots % Panels;
   int slot = threadIdx.x / Octets % kPanelSlots;
 
-  // A row's cells are sorted by their remainder of the stride, so that a tap's are adjacent.
-  static __device__ __forceinline__ int cell_of(unsigned column) {
-    constexpr int kStride = W::kStrideAcross;
-    const int phase = column % kStride;
-    return phase * (kInColumns / kStride) + min(phase, kInColumns % kStride) + column / kStride;
-  }
-
   __device__ __forceinline__ Chunk* input(int column) const {
-    const int cell = column / kPanelWidth * kInColumns + column % kPanelWidth;
-    return shared + cell * kCellPitch + warp;
+    return shared + Input::first_for(column) * kCellPitch + warp;
   }
 
   __device__ __forceinline__ float& sum(int octet, int pixel, int channel) const {
@@ -160,36 +221,24 @@ struct Tile {
     return reinterpret_cast<float*>(quad)[channel % 4];
   }
 
-  __device__ __forceinline__ const T* filter(int channel) const {
-    const Chunk* octets = shared + kWeightsAt + warp * kOctetsWeights;
-    return reinterpret_cast<const T*>(octets) + channel * kOctetsWeights;
+  // What takes a member of its group to a channel of this warp's results.
+  __device__ __forceinline__ const T& weight(int channel, int tap, int member) const {
+    const T* filters = reinterpret_cast<const T*>(shared + kWeightsAt + warp * kOctetsWeights);
+    if constexpr (W::kIsTransposed) {
+      const int own = channel % W::kGroupSize, filter = channel - own + member;
+      return filters[filter * kOctetsWeights + (kTaps - 1 - tap) * W::kGroupSize + own];
+    }
+    return filters[channel * kOctetsWeights + tap * W::kGroupSize + member];
   }
 
   __device__ __forceinline__ Panel locate(const Fixed& p, int strip) const {
-    const int index = strip * Panels + panel;
-    int across, down;
-    const int image =
-        p.rows.pieces.divide_small(p.columns.pieces.divide_small(index, across), down);
-    return {index, image, p.rows.first_output(down), p.columns.first_output(across)};
+    return locate_panel(p, strip * Panels + panel);
   }
 
-  // Calls visit(cell, its pixel of x, whether that exists) for this thread's columns.
+  // For this thread's columns.
   template <class Visit>
   __device__ __forceinline__ void for_each_cell(const Fixed& p, Panel at, Visit visit) const {
-    const int top = at.row * W::kStrideDown - p.rows.pad;
-    const int64_t row_step = int64_t{p.rows.dilation} * p.columns.size * p.pitch;
-#pragma unroll 1
-    for (int i = slot; i < kInColumns; i += kPanelSlots) {
-      const int column = at.column * W::kStrideAcross - p.columns.pad + i * p.columns.dilation;
-      const bool has_column = at.image < p.images && unsigned(column) < p.columns.size;
-      const unsigned height = has_column ? p.rows.size : 0;
-      const int64_t pixel = (int64_t{at.image} * p.rows.size + top) * p.columns.size + column;
-      const Chunk* from = p.x + pixel * p.pitch;
-      const int cell = panel * kInColumns + cell_of(i);
-#pragma unroll
-      for (int row = 0; row < kInRows; ++row, from += row_step)
-        visit(cell + row * kRowCells, from, unsigned(top + row * p.rows.dilation) < height);
-    }
+    Input::template for_each<kPanelSlots>(p, at, panel, slot, visit);
   }
 
   __device__ __forceinline__ void fetch_weights(const Fixed& p) const {
@@ -206,12 +255,16 @@ struct Tile {
     Taps taps;
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
-      const T* from = filter(output) + i * W::kGroupSize + input % W::kGroupSize;
+      const int member = input % W::kGroupSize;
+      const T& first = weight(output, i, member);
       if constexpr (W::kGroupSize == 1) {
-        taps[i] = from->bits * (output == input ? 1u : output == input + 1 ? 1u << 16 : 0u);
+        taps[i] = first.bits * (output == input ? 1u : output == input + 1 ? 1u << 16 : 0u);
+      } else if (output / W::kGroupSize != input / W::kGroupSize) {
+        taps[i] = 0;
+      } else if constexpr (W::kIsTransposed) {
+        taps[i] = first.bits | uint32_t{weight(output, i, member + 1).bits} << 16;
       } else {
-        const bool is_same_group = output / W::kGroupSize == input / W::kGroupSize;
-        taps[i] = is_same_group ? *reinterpret_cast<const uint32_t*>(from) : 0;
+        taps[i] = reinterpret_cast<const uint32_t&>(first);
       }
     }
     return taps;
@@ -225,14 +278,28 @@ struct Tile {
 
   __device__ __forceinline__ Row load_row(int index) const {
     const Chunk* cells = input(lane % kColumns) + index * kRowCells * kCellPitch;
+    if constexpr (W::kSpreadAcross == 2) return load_spread_row(cells);
     Row row;
 #pragma unroll
     for (int i = 0; i < W::kWidth / 2; ++i) {
-      const int to_next_tap = (cell_of(2 * i + 1) - cell_of(2 * i)) * kCellPitch;
-      const Chunk* from = cells + cell_of(2 * i) * kCellPitch + lane / kColumns * to_next_tap;
+      const int to_next_tap = (Input::of(2 * i + 1) - Input::of(2 * i)) * kCellPitch;
+      const Chunk* from = cells + Input::of(2 * i) * kCellPitch + lane / kColumns * to_next_tap;
       row.pairs[i] = warp_mma::load<4>(from);
     }
-    if (W::kWidth % 2) row.last = warp_mma::load<2>(cells + cell_of(W::kWidth - 1) * kCellPitch);
+    if (W::kWidth % 2) row.last = warp_mma::load<2>(cells + Input::of(W::kWidth - 1) * kCellPitch);
+    return row;
+  }
+
+  // Of two neighbouring taps, a column meets a pixel at one and a zero at the other.
+  __device__ __forceinline__ Row load_spread_row(const Chunk* cells) const {
+    const uint32_t even = (lane / 4 + W::kLagAcross) % 2 ? 0 : ~0u;
+    Row row;
+#pragma unroll
+    for (int i = 0; i < (W::kWidth + 1) / 2; ++i) {
+      const auto pixels = warp_mma::load<2>(cells + i * kCellPitch);
+      row.last = {{pixels[0] & even, pixels[1] & even}};
+      row.pairs[i] = {{row.last[0], row.last[1], pixels[0] & ~even, pixels[1] & ~even}};
+    }
     return row;
   }
 
@@ -265,9 +332,10 @@ struct Tile {
       if (index + 1 < kInRows) next = load_row(index + 1);
 #pragma unroll
       for (int out = Rows - 1; out >= 0; --out) {
-        const int down = index - out * W::kStrideDown;
+        const int down = index * W::kSpreadDown + W::kLagDown - out * W::kStrideDown;
         if (0 <= down && down < W::kHeight) add_row(sums[out], row, &taps[down * W::kWidth]);
-        if (down == W::kHeight) has_nan |= store_row(out, sums[out]);
+        if (W::kHeight <= down && down < W::kHeight + W::kSpreadDown)
+          has_nan |= store_row(out, sums[out]);
       }
     }
     return has_nan;
@@ -275,17 +343,21 @@ struct Tile {
 
   __device__ __forceinline__ float sum_by_terms(int pixel, int channel) const {
     const Chunk* cells = input(pixel % kColumns);
-    cells += pixel / kColumns * W::kStrideDown * kRowCells * kCellPitch;
     float total = 0;
 #pragma unroll 1
     for (int i = 0; i < W::kHeight * W::kGroupSize; ++i) {
       const int down = i / W::kGroupSize, member = i % W::kGroupSize;
-      const T* weights = filter(channel) + down * W::kWidth * W::kGroupSize + member;
-      const T* x = reinterpret_cast<const T*>(cells + down * kRowCells * kCellPitch);
+      const int row = pixel / kColumns * W::kStrideDown + down - W::kLagDown;
+      if (row % W::kSpreadDown) continue;
+      const T* x =
+          reinterpret_cast<const T*>(cells + row / W::kSpreadDown * kRowCells * kCellPitch);
       x += channel - channel % W::kGroupSize + member;
 #pragma unroll
-      for (int across = 0; across < W::kWidth; ++across)
-        total += x[cell_of(across) * kCellPitch * kOctet] * weights[across * W::kGroupSize];
+      for (int across = 0; across < W::kWidth; ++across) {
+        if ((pixel + across + W::kLagAcross) % W::kSpreadAcross) continue;
+        total += x[Input::of(across / W::kSpreadAcross) * kCellPitch * kOctet] *
+                 weight(channel, down * W::kWidth + across, member);
+      }
     }
     return total;
   }

@@ -39,7 +39,7 @@ _MOMENTS_REGISTERS = 0, 8, 28  # By the number of powers.
 _LATENCY, _BYTES_A_CYCLE = 1500, 13
 
 
-class _Axis(Struct):
+class Axis(Struct):
     size: Int
     out: Int
     pad: Int
@@ -57,8 +57,8 @@ class _Fixed(Struct):
     octets: Int
     images: Int
     strips: Int
-    rows: _Axis
-    columns: _Axis
+    rows: Axis
+    columns: Axis
     parts: Int
 
 
@@ -87,8 +87,10 @@ class Demands(NamedTuple):
     cycles: float  # A rough sum over the multiprocessor's units.
 
 
-def demands(p: FusedConv, tile: Tile) -> Demands:
-    (rows, columns), (_, group_size, height, width) = tile.input_size(p), p.weight.shape
+def demands(p: FusedConv, tile: Tile, input_size: tuple[int, int] | None = None) -> Demands:
+    """`input_size` is for a tile whose input is spread out."""
+    rows, columns = input_size or tile.input_size(p)
+    _, group_size, height, width = p.weight.shape
     cells, pixels = rows * columns, tile.rows * COLUMNS
     sums = 2 * (tile.octets * (pixels + 8) + 4)
     chunks = cells * (tile.octets | 1) + sums + tile.octets * height * width * group_size
@@ -157,7 +159,7 @@ class Walk:
         p, bands, pitch = self._p, self._bands, pitch_of(*self._x[:2]) or 0
         sizes = p.x.shape[2:], p.out_shape[2:], p.padding, p.dilation, self._lengths(bands)
         axes = (
-            _Axis(size, out, pad, step, length, divisor(min(step, out)), divisor(pieces))
+            Axis(size, out, pad, step, length, divisor(min(step, out)), divisor(pieces))
             for size, out, pad, step, length, pieces in zip(
                 *sizes, self._pieces(bands), strict=True
             )
@@ -166,10 +168,7 @@ class Walk:
         counts = pitch // OCTET, p.out_shape[1] // OCTET, p.out_shape[0], self._strips(bands)
         return _Fixed(*pointers, *counts, *axes, self._all_parts)
 
-    @property
-    def template_arguments(self) -> tuple[str, int, str]:
-        _, group_size, *size = self._p.weight.shape
-        window = instance("fusedconv::depthwise::Window", *size, *self._p.stride, group_size)
+    def template_arguments(self, window: str) -> tuple[str, int, str]:
         tile = instance("fusedconv::depthwise::Tile", self._p.x.dtype, window, *self._tile)
         powers, sums_batch = self._p.powers, self._p.sums_batch
         return tile, self.resident, instance("fusedconv::depthwise::Moments", powers, sums_batch)
@@ -177,6 +176,11 @@ class Walk:
     def launch(self, variant: Variant, parameters: Any) -> Launch:
         block = (WARP * self._tile.octets,)
         return Launch(variant, parameters, self.grid, block, self._needs.shared_bytes)
+
+
+def window_of(filter_shape: tuple[int, ...], stride: tuple[int, ...]) -> str:
+    _, group_size, *size = filter_shape
+    return instance("fusedconv::depthwise::Window", *size, *stride, group_size)
 
 
 def has_whole_octets(p: FusedConv) -> bool:
@@ -247,8 +251,12 @@ def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
 
 
 def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
-    tile = Tile.of(choice)
-    walk, (_, epilogue) = _walk(gpu, p, tile), fused_expression.bind(None, p.epilogue, 2)
-    kernel = instance("depthwise::depthwise_kernel", *walk.template_arguments, epilogue.type)
+    return launch_of(_walk(gpu, p, Tile.of(choice)), window_of(p.weight.shape, p.stride), p)
+
+
+def launch_of(walk: Walk, window: str, p: FusedConv) -> Launch:
+    _, epilogue = fused_expression.bind(None, p.epilogue, 2)
+    arguments = walk.template_arguments(window)
+    kernel = instance("depthwise::depthwise_kernel", *arguments, epilogue.type)
     parameters = extended(walk.fixed(weight=1, moments=epilogue.end), epilogue=epilogue.parameters)
     return walk.launch(Variant("depthwise.cuh", kernel, epilogue.emitted), parameters)

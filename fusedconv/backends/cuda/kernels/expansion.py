@@ -72,7 +72,8 @@ def launch(gpu: Gpu, first: FusedConv, second: FusedConv, choice: Choice) -> Lau
     # The first epilogue stores nothing, like a prologue. The second weight follows its operands.
     activation, _ = fused_expression.bind(first.epilogue, second.epilogue, 2)
     _, epilogue = fused_expression.bind(None, second.epilogue, activation.end + 1)
-    arguments = *walk.template_arguments, first.x.shape[1] // OCTET, activation.type, epilogue.type
+    shared = walk.template_arguments(depthwise.window_of(second.weight.shape, second.stride))
+    arguments = *shared, first.x.shape[1] // OCTET, activation.type, epilogue.type
     kernel = instance("depthwise::expansion_kernel", *arguments)
     parameters = extended(
         walk.fixed(weight=activation.end, moments=epilogue.end),
