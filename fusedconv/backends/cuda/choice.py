@@ -10,7 +10,8 @@ APART = "apart"  # Neighbouring layers, each in its own best way.
 OWN = WIDE, CLUSTER, HALO, STEM = "wide", "cluster", "halo", "stem"
 # Those that take any prologue and epilogue.
 COMPOSED = GENERAL, PATCH, DEPTHWISE, IMAGE = "general", "patch", "depthwise", "image"
-KINDS = (FUSED, SPLIT, TORCH, APART, *OWN, *COMPOSED)
+GROUPED = "grouped"  # Our kernel for the weight gradient of small groups.
+KINDS = (FUSED, SPLIT, TORCH, APART, *OWN, *COMPOSED, GROUPED)
 
 # The neighbours that a convolution's kernel can take in, as bits.
 SHORTCUT, FOLLOWER, POOL, PROLOGUE, EPILOGUE, MOMENTS = 1, 2, 4, 8, 16, 32
@@ -34,7 +35,7 @@ class Choice(NamedTuple):
             return "PyTorch convolution + epilogue kernel"
         if self.kind == APART:
             return "layer by layer"
-        if self.kind in OWN + COMPOSED:
+        if self.kind in (*OWN, *COMPOSED, GROUPED):
             name = f"{self.kind} kernel" + (f" {self.engine}" if self.engine > 0 else "")
             name = " + ".join([name, *(n for bit, n in _NEIGHBOURS.items() if self.joins & bit)])
         else:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ _MOST_TAPS, _MOST_STRIDE, _MOST_SIDE = 81, 4, 2**20
 _MOST_CHOICES = 3
 _MOMENTS_REGISTERS = 0, 8, 28  # By the number of powers.
 # Of an H100's multiprocessor. A block waits the latency, in cycles, for each tile.
-_LATENCY, _BYTES_A_CYCLE = 1500, 13
+LATENCY, BYTES_A_CYCLE = 1500, 13
 
 
 class Axis(Struct):
@@ -47,6 +47,15 @@ class Axis(Struct):
     length: Int
     phases: Divisor
     pieces: Divisor
+
+
+def pieces_of(out: int, dilation: int, length: int) -> int:
+    return min(dilation, out) * ceil_div(out, dilation * length)
+
+
+def axis(size: int, out: int, pad: int, dilation: int, length: int) -> Axis:
+    phases, pieces = min(dilation, out), pieces_of(out, dilation, length)
+    return Axis(size, out, pad, dilation, length, divisor(phases), divisor(pieces))
 
 
 class _Fixed(Struct):
@@ -120,8 +129,7 @@ class Walk:
         return bands * self._tile.rows, COLUMNS // self._tile.panels
 
     def _pieces(self, bands: int) -> list[int]:
-        axes = zip(self._p.out_shape[2:], self._p.dilation, self._lengths(bands), strict=True)
-        return [min(step, out) * ceil_div(out, step * length) for out, step, length in axes]
+        return list(map(pieces_of, self._p.out_shape[2:], self._p.dilation, self._lengths(bands)))
 
     def _strips(self, bands: int) -> int:
         return ceil_div(self._p.out_shape[0] * math.prod(self._pieces(bands)), self._tile.panels)
@@ -148,8 +156,8 @@ class Walk:
         blocks = ceil_div(math.prod(self.grid), self._gpu.multiprocessors)
         moments = p.powers * self._all_parts * p.out_shape[1]  # Written, and read again.
         moved = 2 * (self._x.count + math.prod(p.out_shape)) + 16 * moments
-        memory = moved / tiles / _BYTES_A_CYCLE
-        alone = _LATENCY + memory + self._needs.cycles * max(SCHEDULERS / self._tile.octets, 1)
+        memory = moved / tiles / BYTES_A_CYCLE
+        alone = LATENCY + memory + self._needs.cycles * max(SCHEDULERS / self._tile.octets, 1)
         together = blocks * math.hypot(memory, self._needs.cycles / 2)
         summing = 2 * p.powers * self.parts  # By whatever reads the moments.
         return self._tiles_a_block(self._bands) * math.hypot(alone, together) + summing
@@ -158,15 +166,9 @@ class Walk:
         """Both are positions among the addresses."""
         p, bands, pitch = self._p, self._bands, pitch_of(*self._x[:2]) or 0
         sizes = p.x.shape[2:], p.out_shape[2:], p.padding, p.dilation, self._lengths(bands)
-        axes = (
-            Axis(size, out, pad, step, length, divisor(min(step, out)), divisor(pieces))
-            for size, out, pad, step, length, pieces in zip(
-                *sizes, self._pieces(bands), strict=True
-            )
-        )
         pointers = pointer(0), pointer(weight), pointer(moments) if p.powers else 0
         counts = pitch // OCTET, p.out_shape[1] // OCTET, p.out_shape[0], self._strips(bands)
-        return _Fixed(*pointers, *counts, *axes, self._all_parts)
+        return _Fixed(*pointers, *counts, *map(axis, *sizes), self._all_parts)
 
     def template_arguments(self, window: str) -> tuple[str, int, str]:
         tile = instance("fusedconv::depthwise::Tile", self._p.x.dtype, window, *self._tile)
@@ -197,17 +199,23 @@ def has_whole_octets(p: FusedConv) -> bool:
     )
 
 
+def is_within_limits(window: Sequence[int], stride: Sequence[int], sides: Sequence[int]) -> bool:
+    return (
+        math.prod(window) <= _MOST_TAPS
+        and max(stride) <= _MOST_STRIDE
+        and max(map(abs, sides)) <= _MOST_SIDE
+    )
+
+
 def takes(gpu: Gpu, p: FusedConv) -> bool:
     if gpu.capability < OLDEST or p.prologue or not has_whole_octets(p):
         return False
     filters, group_size, *window = p.weight.shape
-    sides = *p.x.shape[1:], *p.out_shape[2:], *map(abs, p.padding), *p.dilation
+    sides = *p.x.shape[1:], *p.out_shape[2:], *p.padding, *p.dilation
     return (
         filters == p.x.shape[1] == group_size * p.groups
         and OCTET % group_size == 0
-        and math.prod(window) <= _MOST_TAPS
-        and max(p.stride) <= _MOST_STRIDE
-        and max(sides) <= _MOST_SIDE
+        and is_within_limits(window, p.stride, sides)
         and fused_expression.is_supported(p.epilogue)
     )
 
