@@ -99,7 +99,7 @@ def test_each_choice(gpu_like, name):
         (gradient((2, 24, 9, 17), 7, 1, 3), (2, 1, 1, 1, 1, 4, 1, 2)),
         (gradient((5, 8, 1, 1), 3, 1, 1, group_size=2), (1, 1, 1, 1, 1, 2, 2, 3)),
         (
-            gradient((2, 16, 9, 37), (2, 4), (1, 3), 2, (2, 3), group_size=4),
+            gradient((2, 16, 9, 37), (2, 5), (1, 3), 2, (2, 3), group_size=4),
             (2, 1, 1, 1, 1, 2, 1, 3),
         ),
         (gradient((3, 24, 8, 8), 3, 2, 0, after=1, group_size=8), (3, 1, 1, 1, 1, 4, 2, 2)),

@@ -98,10 +98,13 @@ struct Operand {
     const int own = thread % kOctets, slot = thread / kOctets % kSlots;
     const int panel = thread / kOctets / kSlots, from = octet(own);
     if (panel >= Panels || slot >= Cells::kInPanel || from < 0) return;
+    // Counting from the slot's first cell leaves constants, which need no registers.
+    const int first = panel * Cells::kInPanel + Cells::of(slot);
+    Chunk* to = cells + first * kPitch + own;
     const auto at = depthwise::locate_panel(map, tile * Panels + panel);
     Cells::template for_each<kSlots>(
         map, at, panel, slot, [&](int cell, const Chunk* pixel, bool is_inside) {
-          depthwise::start_copy(cells + cell * kPitch + own, pixel + from, is_inside);
+          depthwise::start_copy(to + (cell - first) * kPitch, pixel + from, is_inside);
         });
   }
 
@@ -120,8 +123,9 @@ struct Tile {
   using Dy = Operand<Pixel, Rows, Panels, Groups, kInGroup, Outputs, WarpsOutputs>;
   static constexpr int kThreads = Groups * X::kWarps * Dy::kWarps * kWarpSize;
   static constexpr int kChunks = X::kChunks + Dy::kChunks;
-  // A row of the window has a half of a left operand for each tap and input.
-  static constexpr int kHalves = W::kWidth * WarpsInputs, kLefts = ceil_div(kHalves, 2);
+  // Each tap and input is half of a left operand. An odd one in a row shares with the one below it.
+  static constexpr int kHalves = W::kWidth * WarpsInputs, kPairs = kHalves / 2;
+  static constexpr int kLefts = W::kHeight * kPairs + kHalves % 2 * ceil_div(W::kHeight, 2);
   static_assert(WarpsInputs <= 2 && warp_mma::kTakes<T>);
 
   const Parameters& p;
@@ -132,7 +136,7 @@ struct Tile {
          (warp / Dy::kWarps * WarpsInputs)};
   Dy dy = {p.dy, first_group, int(blockIdx.x % Dy::kCuts),
            (group * Outputs + warp % Dy::kWarps * WarpsOutputs)};
-  warp_mma::Sums sums[W::kHeight][kLefts][WarpsOutputs] = {};
+  warp_mma::Sums sums[kLefts][WarpsOutputs] = {};
 
   __device__ __forceinline__ bool has_sums() const {
     return x.octet(x.first_in_warp) >= 0 && dy.octet(dy.first_in_warp) >= 0;
@@ -148,15 +152,19 @@ struct Tile {
     return X::Cells::of(half / WarpsInputs) * X::kPitch + half % WarpsInputs;
   }
 
+  // Its position among the halves of all left operands.
+  static constexpr int place_of(int down, int half) {
+    return half < 2 * kPairs ? 2 * kPairs * down + half : 2 * kPairs * W::kHeight + down;
+  }
+
+  // That half of a row of x, and the next. Below the last row it gives one that no sum needs.
   __device__ __forceinline__ warp_mma::Matrices<4> load_left(const Chunk* stage, int row,
-                                                             int index) const {
-    const Chunk* cells = stage + row * X::kRowPitch + offset_of(2 * index);
-    if (2 * index + 1 == kHalves) {
-      const auto half = load_transposed<2>(x.first_for(cells, lane % kColumns));
-      return {{half[0], 0, half[1], 0}};
-    }
-    cells += lane / 8 % 2 * (offset_of(2 * index + 1) - offset_of(2 * index));
-    return load_transposed<4>(x.first_for(cells, lane % 8 + lane / kColumns * 8));
+                                                             int half) const {
+    const int to_row_below = row + 1 < X::Cells::kRows ? X::kRowPitch : 0;
+    const int to_next = half + 1 < kHalves ? offset_of(half + 1) - offset_of(half) : to_row_below;
+    const Chunk* cells =
+        x.first_for(stage, lane % 8 + lane / kColumns * 8) + lane / 8 % 2 * to_next;
+    return load_transposed<4>(cells + row * X::kRowPitch + offset_of(half));
   }
 
   __device__ __forceinline__ void multiply(const Chunk* stage) {
@@ -169,18 +177,17 @@ struct Tile {
         for (int k = 0; k < WarpsOutputs; ++k)
           rights[out][k] = load_transposed<2>(gradients + out * Dy::kRowPitch + k);
       }
-      warp_mma::Matrices<4> lefts[kLefts];
 #pragma unroll
-      for (int i = 0; i < kLefts; ++i) lefts[i] = load_left(stage, row, i);
+      for (int half = 0; half < kHalves; half += 2) {
+        if (half + 1 == kHalves && W::kStrideDown % 2 == 0 && row % 2) continue;
+        const auto left = load_left(stage, row, half);
 #pragma unroll
-      for (int out = 0; out < Rows; ++out) {
-        const int down = row - out * W::kStrideDown;
-        if (down < 0 || down >= W::kHeight) continue;
-#pragma unroll
-        for (int i = 0; i < kLefts * WarpsOutputs; ++i) {
-          const int left = i / WarpsOutputs, k = i % WarpsOutputs;
-          warp_mma::add_product<T>(sums[down][left][k], lefts[left], rights[out][k][0],
-                                   rights[out][k][1]);
+        for (int i = 0; i < Rows * WarpsOutputs; ++i) {
+          const int out = i / WarpsOutputs, k = i % WarpsOutputs;
+          const int down = row - out * W::kStrideDown, place = place_of(down, half);
+          if (0 <= down && down < W::kHeight && place % 2 == 0)
+            warp_mma::add_product<T>(sums[place / 2][k], left, rights[out][k][0],
+                                     rights[out][k][1]);
         }
       }
     }
@@ -192,9 +199,9 @@ struct Tile {
                                                bool next) const {
 #pragma unroll
     for (int tap = 0; tap < W::kHeight * W::kWidth; ++tap) {
-      const int half = tap % W::kWidth * WarpsInputs + input;
-      const warp_mma::Sums& four = sums[tap / W::kWidth][half / 2][output];
-      const float first = four[half % 2 * 2], second = four[half % 2 * 2 + 1];
+      const int place = place_of(tap / W::kWidth, tap % W::kWidth * WarpsInputs + input);
+      const warp_mma::Sums& four = sums[place / 2][output];
+      const float first = four[place % 2 * 2], second = four[place % 2 * 2 + 1];
       to[tap * tap_pitch] = F(next ? second : first);
     }
   }
@@ -256,21 +263,26 @@ struct SumParameters {
   Divisor filters;
 };
 
-constexpr int kSumThreads = 256;
+constexpr int kSumThreads = 256, kPartsAtOnce = 8;
 
 // A block's columns are quads, and its rows, which are a power of two, share the parts.
 template <class T, int GroupSize>
-__global__ void __launch_bounds__(kSumThreads)
+__global__ void __launch_bounds__(kSumThreads, 4)
     sum_parts_kernel(const __grid_constant__ SumParameters p) {
   __shared__ Quad shares[kSumThreads];
   const int quad = blockIdx.x * blockDim.x + threadIdx.x;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   await_earlier_kernels();
   Quad total = {};
-  if (quad < p.quads) {
-#pragma unroll 8
-    for (int i = threadIdx.y; i < p.count; i += blockDim.y)
-      total += load_pack<4>(&p.parts[i * p.quads + quad][0]);
+#pragma unroll 1
+  for (int part = threadIdx.y; part < p.count && quad < p.quads;) {
+    Quad loaded[kPartsAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kPartsAtOnce; ++i, part += blockDim.y) {
+      if (part < p.count) loaded[i] = load_pack<4>(&p.parts[part * p.quads + quad][0]);
+    }
+#pragma unroll
+    for (int i = 0; i < kPartsAtOnce; ++i) total += loaded[i];
   }
   // A row writes once, as it drops out, so one barrier a round is enough.
   for (int half = blockDim.y / 2; half > 0; half /= 2) {

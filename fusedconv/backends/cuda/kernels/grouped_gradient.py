@@ -96,8 +96,9 @@ class _Plan:
         )
         chunks = sum(cells * (octets | 1) for cells, octets in self._fetched)
         self._shared_bytes = tile.stages * chunks * CHUNK_BYTES
-        self._lefts = ceil_div(width * tile.warps_inputs, 2)
-        registers = 48 + 4 * self._lefts + tile.warps_outputs * height * (4 * self._lefts + 2)
+        pairs, odd = divmod(width * tile.warps_inputs, 2)
+        self._lefts, self._row_loads = height * pairs + odd * ceil_div(height, 2), pairs + odd
+        registers = 56 + 4 * self._row_loads + tile.warps_outputs * (4 * self._lefts + 2 * height)
         fitting = resident_blocks(gpu, tile.warps, registers, self._shared_bytes)
         self.resident = fitting if registers <= _MOST_REGISTERS else 0
 
@@ -111,11 +112,13 @@ class _Plan:
     def _busy_cycles(self, blocks: int) -> float:
         """Of a multiprocessor's units, while that many blocks each take a tile."""
         p, tile = self._p, self._tile
-        (height, width), rights = p.out_shape[2:], tile.rows * tile.warps_outputs
-        products = rights * height * self._lefts
-        issued = 120 + products + self._rows * (self._lefts + 6) + rights + 5 * tile.rows
-        a_scheduler = ceil_div(blocks * tile.warps, SCHEDULERS) * max(_PRODUCT * products, issued)
-        loaded = 2 * tile.warps * (self._rows * width * tile.warps_inputs + rights)
+        rights = tile.rows * tile.warps_outputs
+        products, left_loads = rights * self._lefts, self._rows * self._row_loads
+        others = 130 + 6 * (self._rows + tile.rows) + left_loads + rights
+        warps = ceil_div(blocks * tile.warps, SCHEDULERS)
+        # Only another warp can fill the waits between a warp's other instructions.
+        a_scheduler = math.hypot(warps * max(_PRODUCT * products, products + others), 3 * others)
+        loaded = tile.warps * (4 * left_loads + 2 * rights)
         copied = sum(cells * octets for cells, octets in self._fetched) / 8
         # A cycle for each request of up to 128 bytes, and for each sector.
         fetched = sum(
