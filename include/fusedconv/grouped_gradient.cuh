@@ -2,12 +2,12 @@
 //
 // A tile is some rows of 16 pixels of dy, in panels as in depthwise.cuh, and the x under them. A
 // block keeps its channels, and sums over every few tiles while the next ones arrive. It has some
-// whole groups, or the same part of each one's matrix. Groups of under 8 channels count as one
-// of 8.
+// whole groups, or the same part of each one's matrix. Smaller groups count as one of 8 channels.
 //
 // A product sums over a row's 16 pixels. It takes an octet of dy, and two octets of x or one at two
 // taps. A warp holds those sums for the whole window, and loads each row once for all of them. No
 // sum mixes channels, so a NaN stays in its own, and those between small groups are just dropped.
+// An Inf or NaN may spoil all taps of its channel, since the zeros around an image are multiplied.
 //
 // Device memory sees x and dy once, and the halos come from L2. Blocks that share their channels
 // each write a part in fp32, and a second kernel adds those in a fixed order.
