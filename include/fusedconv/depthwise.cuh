@@ -11,7 +11,12 @@
 //
 // The sums cross shared memory in fp32. A thread then finishes 8 channels of every other pixel in
 // a column, while the next tile arrives. Device memory sees x and the results once, and the halos
-// come from L2.
+// come from L2. For the moments, a block writes a part for each strip's panel, or just one if it
+// sums the batch.
+//
+// A data gradient is the same convolution with the taps mirrored. With stride 2 its input is spread
+// out, with a zero between any two pixels. Those zeros are never in memory: their rows are skipped,
+// and their columns are made in registers.
 #pragma once
 
 #include "fusedconv/fused_expression.cuh"
@@ -66,6 +71,7 @@ struct Fixed {
   int pitch;  // Of x, in chunks.
   int octets, images, strips;
   Axis rows, columns;
+  int parts;  // Of the moments, in all images.
 };
 
 // A panel's place, by its first output.
@@ -77,17 +83,120 @@ template <int Height, int Width, int StrideDown, int StrideAcross, int GroupSize
 struct Window {
   static constexpr int kHeight = Height, kWidth = Width, kGroupSize = GroupSize;
   static constexpr int kStrideDown = StrideDown, kStrideAcross = StrideAcross;
+  static constexpr int kSpreadDown = 1, kSpreadAcross = 1, kLagDown = 0, kLagAcross = 0;
+  static constexpr bool kIsTransposed = false;
+};
+
+// The input's pixels lie 1 or 2 apart. The lag is the tap at which a tile's first output meets one.
+template <int Height, int Width, int SpreadDown, int SpreadAcross, int LagDown, int LagAcross,
+          int GroupSize>
+struct TransposedWindow : Window<Height, Width, 1, 1, GroupSize> {
+  static constexpr int kSpreadDown = SpreadDown, kSpreadAcross = SpreadAcross;
+  static constexpr int kLagDown = LagDown, kLagAcross = LagAcross;
+  static constexpr bool kIsTransposed = true;
+};
+
+// The pixels of the input under a tile, each of which has a cell in shared memory. A `Map` has the
+// fields of `Fixed` that describe x.
+template <class W, int Rows, int Panels>
+struct Cells {
+  static constexpr int kPanelWidth = kColumns / Panels;
+  static constexpr int kRows =
+      ((Rows - 1) * W::kStrideDown + W::kHeight - 1 - W::kLagDown) / W::kSpreadDown + 1;
+  static constexpr int kInPanel = W::kSpreadAcross == 1
+                                      ? (kPanelWidth - 1) * W::kStrideAcross + W::kWidth
+                                      : kPanelWidth / 2 - W::kLagAcross + (W::kWidth + 1) / 2;
+  static constexpr int kInRow = Panels * kInPanel, kCount = kRows * kInRow;
+  static_assert(Rows % W::kSpreadDown == 0, "all tiles have the same lag");
+
+  // A row's cells are sorted by their remainder of the stride, so that a tap's are adjacent.
+  static __device__ __forceinline__ int of(unsigned column) {
+    constexpr int kStride = W::kStrideAcross;
+    const int phase = column % kStride;
+    return phase * (kInPanel / kStride) + min(phase, kInPanel % kStride) + column / kStride;
+  }
+
+  // The first in the window of one of the tile's columns.
+  static __device__ __forceinline__ int first_for(int column) {
+    constexpr int kAhead = W::kSpreadAcross - 1 - W::kLagAcross;
+    return column / kPanelWidth * kInPanel + (column % kPanelWidth + kAhead) / W::kSpreadAcross;
+  }
+
+  // Calls visit(cell, its pixel of x, whether that exists) for a slot's columns of a panel.
+  template <int Slots, class Map, class Visit>
+  static __device__ __forceinline__ void for_each(const Map& p, Panel at, int panel, int slot,
+                                                  Visit visit) {
+    const int top = at.row * W::kStrideDown / W::kSpreadDown - p.rows.pad;
+    const int left = at.column * W::kStrideAcross / W::kSpreadAcross - p.columns.pad;
+    const int64_t row_step = int64_t{p.rows.dilation} * p.columns.size * p.pitch;
+#pragma unroll 1
+    for (int i = slot; i < kInPanel; i += Slots) {
+      const int column = left + i * p.columns.dilation;
+      const bool has_column = at.image < p.images && unsigned(column) < p.columns.size;
+      const unsigned height = has_column ? p.rows.size : 0;
+      const int64_t pixel = (int64_t{at.image} * p.rows.size + top) * p.columns.size + column;
+      const Chunk* from = p.x + pixel * p.pitch;
+      const int cell = panel * kInPanel + of(i);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row, from += row_step)
+        visit(cell + row * kInRow, from, unsigned(top + row * p.rows.dilation) < height);
+    }
+  }
+};
+
+template <class Map>
+__device__ __forceinline__ Panel locate_panel(const Map& p, int index) {
+  int across, down;
+  const int image = p.rows.pieces.divide_small(p.columns.pieces.divide_small(index, across), down);
+  return {index, image, p.rows.first_output(down), p.columns.first_output(across)};
+}
+
+// A thread's share of each channel's sum, and with two powers of its sum of squares. Those are
+// taken around its first value, so that a large mean does not cancel. In float64 it no longer can.
+template <int Powers, bool SumsBatch>
+struct Moments {
+  static constexpr int kPowers = Powers;
+  static constexpr bool kSumsBatch = SumsBatch;
+
+  fused::Values pivot = {}, first = {}, second = {};
+  int count = 0;
+
+  __device__ __forceinline__ void add(fused::Values values) {
+    if constexpr (Powers > 1) {
+      if (count++ == 0) {
+#pragma unroll
+        for (int i = 0; i < kOctet; ++i) pivot[i] = fabsf(values[i]) <= 3e38f ? values[i] : 0;
+      }
+      values -= pivot;
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) second[i] += values[i] * values[i];
+    }
+    first += values;
+  }
+
+  __device__ __forceinline__ auto share(int power) const {
+    if constexpr (Powers > 1) {
+      Pack<double, kOctet> sums;
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) {
+        const double around = pivot[i], total = first[i] + count * around;
+        sums[i] = power == 0 ? total : second[i] + around * (first[i] + total);
+      }
+      return sums;
+    } else {
+      return first;
+    }
+  }
 };
 
 template <class T, class W, int Octets, int Rows, int Panels>
 struct Tile {
   using Type = T;
+  using Input = Cells<W, Rows, Panels>;
   static constexpr int kOctets = Octets, kRows = Rows, kThreads = Octets * kWarpSize;
   static constexpr int kTaps = W::kHeight * W::kWidth, kOctetsWeights = kTaps * W::kGroupSize;
   static constexpr int kPanelWidth = kColumns / Panels, kPanelSlots = kWarpSize / Panels;
-  static constexpr int kInRows = (Rows - 1) * W::kStrideDown + W::kHeight;
-  static constexpr int kInColumns = (kPanelWidth - 1) * W::kStrideAcross + W::kWidth;
-  static constexpr int kRowCells = Panels * kInColumns, kCells = kInRows * kRowCells;
+  static constexpr int kInRows = Input::kRows, kRowCells = Input::kInRow, kCells = Input::kCount;
 
   // Shared memory, in chunks. These pitches spread the accesses over the banks.
   static constexpr int kCellPitch = Octets | 1;
@@ -95,7 +204,6 @@ struct Tile {
   static constexpr int kQuadPitch = Octets * (Rows * kColumns + 8) + 4;
   static constexpr int kSumsAt = kCells * kCellPitch, kWeightsAt = kSumsAt + 2 * kQuadPitch;
   static constexpr int kEnd = kWeightsAt + Octets * kOctetsWeights;
-  static_assert(Rows >= 2, "each thread needs a sum's place for its share of the moments");
 
   Chunk* shared;
   // Whose products this thread takes.
@@ -104,16 +212,8 @@ struct Tile {
   int octet = threadIdx.x % Octets, panel = threadIdx.x / Octets / kPanelSlots % Panels;
   int slot = threadIdx.x / Octets % kPanelSlots;
 
-  // A row's cells are sorted by their remainder of the stride, so that a tap's are adjacent.
-  static __device__ __forceinline__ int cell_of(unsigned column) {
-    constexpr int kStride = W::kStrideAcross;
-    const int phase = column % kStride;
-    return phase * (kInColumns / kStride) + min(phase, kInColumns % kStride) + column / kStride;
-  }
-
   __device__ __forceinline__ Chunk* input(int column) const {
-    const int cell = column / kPanelWidth * kInColumns + column % kPanelWidth;
-    return shared + cell * kCellPitch + warp;
+    return shared + Input::first_for(column) * kCellPitch + warp;
   }
 
   __device__ __forceinline__ float& sum(int octet, int pixel, int channel) const {
@@ -121,36 +221,24 @@ struct Tile {
     return reinterpret_cast<float*>(quad)[channel % 4];
   }
 
-  __device__ __forceinline__ const T* filter(int channel) const {
-    const Chunk* octets = shared + kWeightsAt + warp * kOctetsWeights;
-    return reinterpret_cast<const T*>(octets) + channel * kOctetsWeights;
+  // What takes a member of its group to a channel of this warp's results.
+  __device__ __forceinline__ const T& weight(int channel, int tap, int member) const {
+    const T* filters = reinterpret_cast<const T*>(shared + kWeightsAt + warp * kOctetsWeights);
+    if constexpr (W::kIsTransposed) {
+      const int own = channel % W::kGroupSize, filter = channel - own + member;
+      return filters[filter * kOctetsWeights + (kTaps - 1 - tap) * W::kGroupSize + own];
+    }
+    return filters[channel * kOctetsWeights + tap * W::kGroupSize + member];
   }
 
   __device__ __forceinline__ Panel locate(const Fixed& p, int strip) const {
-    const int index = strip * Panels + panel;
-    int across, down;
-    const int image =
-        p.rows.pieces.divide_small(p.columns.pieces.divide_small(index, across), down);
-    return {index, image, p.rows.first_output(down), p.columns.first_output(across)};
+    return locate_panel(p, strip * Panels + panel);
   }
 
-  // Calls visit(cell, its pixel of x, whether that exists) for this thread's columns.
+  // For this thread's columns.
   template <class Visit>
   __device__ __forceinline__ void for_each_cell(const Fixed& p, Panel at, Visit visit) const {
-    const int top = at.row * W::kStrideDown - p.rows.pad;
-    const int64_t row_step = int64_t{p.rows.dilation} * p.columns.size * p.pitch;
-#pragma unroll 1
-    for (int i = slot; i < kInColumns; i += kPanelSlots) {
-      const int column = at.column * W::kStrideAcross - p.columns.pad + i * p.columns.dilation;
-      const bool has_column = at.image < p.images && unsigned(column) < p.columns.size;
-      const unsigned height = has_column ? p.rows.size : 0;
-      const int64_t pixel = (int64_t{at.image} * p.rows.size + top) * p.columns.size + column;
-      const Chunk* from = p.x + pixel * p.pitch;
-      const int cell = panel * kInColumns + cell_of(i);
-#pragma unroll
-      for (int row = 0; row < kInRows; ++row, from += row_step)
-        visit(cell + row * kRowCells, from, unsigned(top + row * p.rows.dilation) < height);
-    }
+    Input::template for_each<kPanelSlots>(p, at, panel, slot, visit);
   }
 
   __device__ __forceinline__ void fetch_weights(const Fixed& p) const {
@@ -167,12 +255,16 @@ struct Tile {
     Taps taps;
 #pragma unroll
     for (int i = 0; i < kTaps; ++i) {
-      const T* from = filter(output) + i * W::kGroupSize + input % W::kGroupSize;
+      const int member = input % W::kGroupSize;
+      const T& first = weight(output, i, member);
       if constexpr (W::kGroupSize == 1) {
-        taps[i] = from->bits * (output == input ? 1u : output == input + 1 ? 1u << 16 : 0u);
+        taps[i] = first.bits * (output == input ? 1u : output == input + 1 ? 1u << 16 : 0u);
+      } else if (output / W::kGroupSize != input / W::kGroupSize) {
+        taps[i] = 0;
+      } else if constexpr (W::kIsTransposed) {
+        taps[i] = first.bits | uint32_t{weight(output, i, member + 1).bits} << 16;
       } else {
-        const bool is_same_group = output / W::kGroupSize == input / W::kGroupSize;
-        taps[i] = is_same_group ? *reinterpret_cast<const uint32_t*>(from) : 0;
+        taps[i] = reinterpret_cast<const uint32_t&>(first);
       }
     }
     return taps;
@@ -186,14 +278,28 @@ struct Tile {
 
   __device__ __forceinline__ Row load_row(int index) const {
     const Chunk* cells = input(lane % kColumns) + index * kRowCells * kCellPitch;
+    if constexpr (W::kSpreadAcross == 2) return load_spread_row(cells);
     Row row;
 #pragma unroll
     for (int i = 0; i < W::kWidth / 2; ++i) {
-      const int to_next_tap = (cell_of(2 * i + 1) - cell_of(2 * i)) * kCellPitch;
-      const Chunk* from = cells + cell_of(2 * i) * kCellPitch + lane / kColumns * to_next_tap;
+      const int to_next_tap = (Input::of(2 * i + 1) - Input::of(2 * i)) * kCellPitch;
+      const Chunk* from = cells + Input::of(2 * i) * kCellPitch + lane / kColumns * to_next_tap;
       row.pairs[i] = warp_mma::load<4>(from);
     }
-    if (W::kWidth % 2) row.last = warp_mma::load<2>(cells + cell_of(W::kWidth - 1) * kCellPitch);
+    if (W::kWidth % 2) row.last = warp_mma::load<2>(cells + Input::of(W::kWidth - 1) * kCellPitch);
+    return row;
+  }
+
+  // Of two neighbouring taps, a column meets a pixel at one and a zero at the other.
+  __device__ __forceinline__ Row load_spread_row(const Chunk* cells) const {
+    const uint32_t even = (lane / 4 + W::kLagAcross) % 2 ? 0 : ~0u;
+    Row row;
+#pragma unroll
+    for (int i = 0; i < (W::kWidth + 1) / 2; ++i) {
+      const auto pixels = warp_mma::load<2>(cells + i * kCellPitch);
+      row.last = {{pixels[0] & even, pixels[1] & even}};
+      row.pairs[i] = {{row.last[0], row.last[1], pixels[0] & ~even, pixels[1] & ~even}};
+    }
     return row;
   }
 
@@ -226,9 +332,10 @@ struct Tile {
       if (index + 1 < kInRows) next = load_row(index + 1);
 #pragma unroll
       for (int out = Rows - 1; out >= 0; --out) {
-        const int down = index - out * W::kStrideDown;
+        const int down = index * W::kSpreadDown + W::kLagDown - out * W::kStrideDown;
         if (0 <= down && down < W::kHeight) add_row(sums[out], row, &taps[down * W::kWidth]);
-        if (down == W::kHeight) has_nan |= store_row(out, sums[out]);
+        if (W::kHeight <= down && down < W::kHeight + W::kSpreadDown)
+          has_nan |= store_row(out, sums[out]);
       }
     }
     return has_nan;
@@ -236,17 +343,21 @@ struct Tile {
 
   __device__ __forceinline__ float sum_by_terms(int pixel, int channel) const {
     const Chunk* cells = input(pixel % kColumns);
-    cells += pixel / kColumns * W::kStrideDown * kRowCells * kCellPitch;
     float total = 0;
 #pragma unroll 1
     for (int i = 0; i < W::kHeight * W::kGroupSize; ++i) {
       const int down = i / W::kGroupSize, member = i % W::kGroupSize;
-      const T* weights = filter(channel) + down * W::kWidth * W::kGroupSize + member;
-      const T* x = reinterpret_cast<const T*>(cells + down * kRowCells * kCellPitch);
+      const int row = pixel / kColumns * W::kStrideDown + down - W::kLagDown;
+      if (row % W::kSpreadDown) continue;
+      const T* x =
+          reinterpret_cast<const T*>(cells + row / W::kSpreadDown * kRowCells * kCellPitch);
       x += channel - channel % W::kGroupSize + member;
 #pragma unroll
-      for (int across = 0; across < W::kWidth; ++across)
-        total += x[cell_of(across) * kCellPitch * kOctet] * weights[across * W::kGroupSize];
+      for (int across = 0; across < W::kWidth; ++across) {
+        if ((pixel + across + W::kLagAcross) % W::kSpreadAcross) continue;
+        total += x[Input::of(across / W::kSpreadAcross) * kCellPitch * kOctet] *
+                 weight(channel, down * W::kWidth + across, member);
+      }
     }
     return total;
   }
@@ -272,11 +383,11 @@ struct Tile {
     return reinterpret_cast<Quad&>(sum(octet, pixel, channel));
   }
 
-  // Adds what it stores to `total`.
-  template <class Epilogue>
+  // Adds what it stores to the moments.
+  template <class Epilogue, class Moments>
   __device__ __forceinline__ void finish(const Fixed& p, Panel at, const Epilogue& epilogue,
                                          const typename Epilogue::Loaded& constants,
-                                         fused::Channels channels, fused::Values& total) const {
+                                         fused::Channels channels, Moments& moments) const {
     const int column = at.column + slot % kPanelWidth * p.columns.dilation;
     const int end = min(p.rows.out, at.row + Rows * p.rows.dilation), step = 2 * p.rows.dilation;
     int row = at.row + slot / kPanelWidth * p.rows.dilation;
@@ -292,29 +403,46 @@ struct Tile {
         place.pixel += step * p.columns.out;
         operands = epilogue.load_at(place, channels);
       }
-      total += epilogue.finish(own, constants, now, here, channels);
+      moments.add(epilogue.finish(own, constants, now, here, channels));
       if (row >= end) return;
     }
   }
 
   // The whole block must call this. A share takes the place of sums that only its thread reads.
+  template <class Moments>
   __device__ __forceinline__ void store_moments(const Fixed& p, Panel at, fused::Channels channels,
-                                                const fused::Values& share) const {
-    const auto quads = bit_cast<Pack<Quad, 2>>(share);
-    quad(first_pixel(slot), 0) = quads[0];
-    quad(first_pixel(slot), 4) = quads[1];
-    __syncthreads();
-    if (slot >= kOctet || at.image >= p.images || channels.first >= channels.end) return;
-    float total = 0;
+                                                const Moments& moments) const {
+    using F = conditional_t<(Moments::kPowers > 1), double, float>;
+    constexpr int kInQuad = sizeof(Quad) / sizeof(F), kQuads = kOctet / kInQuad;
+    constexpr bool kSumsBatch = Moments::kSumsBatch;
+    static_assert(Rows >= kQuads);
+    const auto place = [&](int pixel, unsigned i) -> Quad& {
+      return quad(pixel + i / 2 * 2 * kColumns, i % 2 * 4);
+    };
+    const bool has_part = kSumsBatch ? panel == 0 : at.image < p.images;
+    const int64_t part = kSumsBatch ? blockIdx.y : at.index;
 #pragma unroll
-    for (int i = 0; i < kPanelSlots; ++i) total += sum(octet, first_pixel(i), slot);
-    p.moments[int64_t{at.index} * channels.end + channels.first + slot] = total;
+    for (int power = 0; power < Moments::kPowers; ++power) {
+      if (power > 0) __syncthreads();
+      const auto quads = bit_cast<Pack<Quad, kQuads>>(moments.share(power));
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) place(first_pixel(slot), i) = quads[i];
+      __syncthreads();
+      if (slot >= kOctet || !has_part || channels.first >= channels.end) continue;
+      F total = 0;
+#pragma unroll
+      for (int i = 0; i < (kSumsBatch ? kWarpSize : kPanelSlots); ++i) {
+        const Quad& shares = place(kSumsBatch ? i : first_pixel(i), slot / kInQuad % kQuads);
+        total += reinterpret_cast<const F*>(&shares)[slot % kInQuad];
+      }
+      p.moments[(power * int64_t{p.parts} + part) * channels.end + channels.first + slot] = total;
+    }
   }
 };
 
 // The source starts a panel's copies in `fetch`. Once they have landed, each warp calls `complete`,
 // which must leave its octet of the input in the tile.
-template <bool Sums, class Tile, class Source, class Epilogue>
+template <class Moments, class Tile, class Source, class Epilogue>
 __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Source& source,
                                      const Epilogue& epilogue) {
   const int first_octet = blockIdx.x * Tile::kOctets;
@@ -331,7 +459,7 @@ __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Sou
   await_blocks_copies();
   const auto taps = tile.diagonal_taps();
 
-  fused::Values total = {};
+  Moments moments;
   while (true) {
     if (multiplies) {
       source.complete();
@@ -347,10 +475,10 @@ __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Sou
       next.row += Tile::kRows * p.rows.dilation;
     }
     if (strip < p.strips) source.fetch(next);
-    if (finishes) tile.finish(p, at, epilogue, constants, channels, total);
-    if (Sums && ends_strip) {
-      tile.store_moments(p, at, channels, total);
-      total = {};
+    if (finishes) tile.finish(p, at, epilogue, constants, channels, moments);
+    if (Moments::kPowers && (Moments::kSumsBatch ? strip >= p.strips : ends_strip)) {
+      tile.store_moments(p, at, channels, moments);
+      moments = {};
     }
     if (strip >= p.strips) return;
     await_blocks_copies();
@@ -381,13 +509,13 @@ struct Parameters {
 };
 
 // The grid is the blocks that share the channels, by those that share the strips.
-template <class Tile, int Resident, bool Sums, class Epilogue>
+template <class Tile, int Resident, class Moments, class Epilogue>
 __global__ void __launch_bounds__(Tile::kThreads, Resident)
     depthwise_kernel(const __grid_constant__ Parameters<Epilogue> p) {
   extern __shared__ Chunk chunks[];
   const Tile tile = {chunks};
   await_earlier_kernels();
-  walk<Sums>(tile, p.fixed, Copied<Tile>{tile, p.fixed}, p.epilogue);
+  walk<Moments>(tile, p.fixed, Copied<Tile>{tile, p.fixed}, p.epilogue);
 }
 
 }  // namespace fusedconv::depthwise

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,11 +34,12 @@ from fusedconv.graph.values import TensorSpec
 OCTET, CHUNK_BYTES, COLUMNS = 8, 16, 16
 _MOST_TAPS, _MOST_STRIDE, _MOST_SIDE = 81, 4, 2**20
 _MOST_CHOICES = 3
+_MOMENTS_REGISTERS = 0, 8, 28  # By the number of powers.
 # Of an H100's multiprocessor. A block waits the latency, in cycles, for each tile.
-_LATENCY, _BYTES_A_CYCLE = 1500, 13
+LATENCY, BYTES_A_CYCLE = 1500, 13
 
 
-class _Axis(Struct):
+class Axis(Struct):
     size: Int
     out: Int
     pad: Int
@@ -46,6 +47,15 @@ class _Axis(Struct):
     length: Int
     phases: Divisor
     pieces: Divisor
+
+
+def pieces_of(out: int, dilation: int, length: int) -> int:
+    return min(dilation, out) * ceil_div(out, dilation * length)
+
+
+def axis(size: int, out: int, pad: int, dilation: int, length: int) -> Axis:
+    phases, pieces = min(dilation, out), pieces_of(out, dilation, length)
+    return Axis(size, out, pad, dilation, length, divisor(phases), divisor(pieces))
 
 
 class _Fixed(Struct):
@@ -56,8 +66,9 @@ class _Fixed(Struct):
     octets: Int
     images: Int
     strips: Int
-    rows: _Axis
-    columns: _Axis
+    rows: Axis
+    columns: Axis
+    parts: Int
 
 
 class Tile(NamedTuple):
@@ -85,12 +96,14 @@ class Demands(NamedTuple):
     cycles: float  # A rough sum over the multiprocessor's units.
 
 
-def demands(p: FusedConv, tile: Tile) -> Demands:
-    (rows, columns), (_, group_size, height, width) = tile.input_size(p), p.weight.shape
+def demands(p: FusedConv, tile: Tile, input_size: tuple[int, int] | None = None) -> Demands:
+    """`input_size` is for a tile whose input is spread out."""
+    rows, columns = input_size or tile.input_size(p)
+    _, group_size, height, width = p.weight.shape
     cells, pixels = rows * columns, tile.rows * COLUMNS
     sums = 2 * (tile.octets * (pixels + 8) + 4)
     chunks = cells * (tile.octets | 1) + sums + tile.octets * height * width * group_size
-    held = 40 + height * width + registers_for(p.epilogue) + 8 * p.powers
+    held = 40 + height * width + registers_for(p.epilogue) + _MOMENTS_REGISTERS[p.powers]
     products = tile.rows * height * ceil_div(width, 2)
     a_warp = 40 + products + 2 * rows * width + cells / 2 + 40 * ceil_div(tile.rows, 2)
     requests = (cells + pixels) * ceil_div(tile.octets, 8)  # Each for up to 128 bytes.
@@ -116,8 +129,7 @@ class Walk:
         return bands * self._tile.rows, COLUMNS // self._tile.panels
 
     def _pieces(self, bands: int) -> list[int]:
-        axes = zip(self._p.out_shape[2:], self._p.dilation, self._lengths(bands), strict=True)
-        return [min(step, out) * ceil_div(out, step * length) for out, step, length in axes]
+        return list(map(pieces_of, self._p.out_shape[2:], self._p.dilation, self._lengths(bands)))
 
     def _strips(self, bands: int) -> int:
         return ceil_div(self._p.out_shape[0] * math.prod(self._pieces(bands)), self._tile.panels)
@@ -127,7 +139,11 @@ class Walk:
 
     @property
     def parts(self) -> int:
-        return math.prod(self._pieces(self._bands))
+        return self.grid[1] if self._p.sums_batch else math.prod(self._pieces(self._bands))
+
+    @property
+    def _all_parts(self) -> int:
+        return self.parts * (1 if self._p.sums_batch else self._p.out_shape[0])
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -138,10 +154,10 @@ class Walk:
         """A block waits and works in turn, so only several together keep all units busy."""
         p, tiles = self._p, self._slabs * self._strips(self._bands) * self._bands
         blocks = ceil_div(math.prod(self.grid), self._gpu.multiprocessors)
-        moments = p.powers * self.parts * math.prod(p.out_shape[:2])  # Written, and read again.
+        moments = p.powers * self._all_parts * p.out_shape[1]  # Written, and read again.
         moved = 2 * (self._x.count + math.prod(p.out_shape)) + 16 * moments
-        memory = moved / tiles / _BYTES_A_CYCLE
-        alone = _LATENCY + memory + self._needs.cycles * max(SCHEDULERS / self._tile.octets, 1)
+        memory = moved / tiles / BYTES_A_CYCLE
+        alone = LATENCY + memory + self._needs.cycles * max(SCHEDULERS / self._tile.octets, 1)
         together = blocks * math.hypot(memory, self._needs.cycles / 2)
         summing = 2 * p.powers * self.parts  # By whatever reads the moments.
         return self._tiles_a_block(self._bands) * math.hypot(alone, together) + summing
@@ -150,26 +166,23 @@ class Walk:
         """Both are positions among the addresses."""
         p, bands, pitch = self._p, self._bands, pitch_of(*self._x[:2]) or 0
         sizes = p.x.shape[2:], p.out_shape[2:], p.padding, p.dilation, self._lengths(bands)
-        axes = (
-            _Axis(size, out, pad, step, length, divisor(min(step, out)), divisor(pieces))
-            for size, out, pad, step, length, pieces in zip(
-                *sizes, self._pieces(bands), strict=True
-            )
-        )
         pointers = pointer(0), pointer(weight), pointer(moments) if p.powers else 0
         counts = pitch // OCTET, p.out_shape[1] // OCTET, p.out_shape[0], self._strips(bands)
-        return _Fixed(*pointers, *counts, *axes)
+        return _Fixed(*pointers, *counts, *map(axis, *sizes), self._all_parts)
 
-    @property
-    def template_arguments(self) -> tuple[str, int, bool]:
-        _, group_size, *size = self._p.weight.shape
-        window = instance("fusedconv::depthwise::Window", *size, *self._p.stride, group_size)
+    def template_arguments(self, window: str) -> tuple[str, int, str]:
         tile = instance("fusedconv::depthwise::Tile", self._p.x.dtype, window, *self._tile)
-        return tile, self.resident, bool(self._p.powers)
+        powers, sums_batch = self._p.powers, self._p.sums_batch
+        return tile, self.resident, instance("fusedconv::depthwise::Moments", powers, sums_batch)
 
     def launch(self, variant: Variant, parameters: Any) -> Launch:
         block = (WARP * self._tile.octets,)
         return Launch(variant, parameters, self.grid, block, self._needs.shared_bytes)
+
+
+def window_of(filter_shape: tuple[int, ...], stride: tuple[int, ...]) -> str:
+    _, group_size, *size = filter_shape
+    return instance("fusedconv::depthwise::Window", *size, *stride, group_size)
 
 
 def has_whole_octets(p: FusedConv) -> bool:
@@ -186,23 +199,23 @@ def has_whole_octets(p: FusedConv) -> bool:
     )
 
 
+def is_within_limits(window: Sequence[int], stride: Sequence[int], sides: Sequence[int]) -> bool:
+    return (
+        math.prod(window) <= _MOST_TAPS
+        and max(stride) <= _MOST_STRIDE
+        and max(map(abs, sides)) <= _MOST_SIDE
+    )
+
+
 def takes(gpu: Gpu, p: FusedConv) -> bool:
-    if (
-        gpu.capability < OLDEST
-        or p.prologue
-        or p.powers > 1
-        or p.sums_batch
-        or not has_whole_octets(p)
-    ):
+    if gpu.capability < OLDEST or p.prologue or not has_whole_octets(p):
         return False
     filters, group_size, *window = p.weight.shape
-    sides = *p.x.shape[1:], *p.out_shape[2:], *map(abs, p.padding), *p.dilation
+    sides = *p.x.shape[1:], *p.out_shape[2:], *p.padding, *p.dilation
     return (
         filters == p.x.shape[1] == group_size * p.groups
         and OCTET % group_size == 0
-        and math.prod(window) <= _MOST_TAPS
-        and max(p.stride) <= _MOST_STRIDE
-        and max(sides) <= _MOST_SIDE
+        and is_within_limits(window, p.stride, sides)
         and fused_expression.is_supported(p.epilogue)
     )
 
@@ -211,7 +224,9 @@ def tiles(p: FusedConv) -> Iterator[Tile]:
     """An odd number of octets would split 32-byte sectors, unless it is all that there are."""
     octets = p.out_shape[1] // OCTET
     widths = {n for n in (2, 4, 6, 8) if n < octets} | ({octets} if octets <= 9 else set())
-    return itertools.starmap(Tile, itertools.product(sorted(widths), (2, 4, 7, 8, 14), (1, 2)))
+    # The moments cross shared memory in the place of two rows of sums for each power.
+    heights = [rows for rows in (2, 4, 7, 8, 14) if rows >= 2 * p.powers]
+    return itertools.starmap(Tile, itertools.product(sorted(widths), heights, (1, 2)))
 
 
 def best_choices(walks: dict[Tile, Walk]) -> Iterator[Choice]:
@@ -244,8 +259,12 @@ def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
 
 
 def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
-    tile = Tile.of(choice)
-    walk, (_, epilogue) = _walk(gpu, p, tile), fused_expression.bind(None, p.epilogue, 2)
-    kernel = instance("depthwise::depthwise_kernel", *walk.template_arguments, epilogue.type)
+    return launch_of(_walk(gpu, p, Tile.of(choice)), window_of(p.weight.shape, p.stride), p)
+
+
+def launch_of(walk: Walk, window: str, p: FusedConv) -> Launch:
+    _, epilogue = fused_expression.bind(None, p.epilogue, 2)
+    arguments = walk.template_arguments(window)
+    kernel = instance("depthwise::depthwise_kernel", *arguments, epilogue.type)
     parameters = extended(walk.fixed(weight=1, moments=epilogue.end), epilogue=epilogue.parameters)
     return walk.launch(Variant("depthwise.cuh", kernel, epilogue.emitted), parameters)
