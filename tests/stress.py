@@ -135,7 +135,10 @@ def convolution(dice):
         "mask": dice.tensor(*shape, chance=rarely),
     }
     z = oracle.conv_bias_act(*arguments, act="linear", **operands).detach()
-    kind, engine = dice.choice([None, FUSED, SPLIT, *OWN, *COMPOSED]), dice.choice([1, 2, 4, 8, 64, 128, 256])
+    kind, engine = (
+        dice.choice([None, FUSED, SPLIT, *OWN, *COMPOSED]),
+        dice.choice([1, 2, 4, 8, 64, 128, 256]),
+    )
 
     def accepts(choice):
         if kind in OWN:

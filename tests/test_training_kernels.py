@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fusedconv import explain, fuse
-from fusedconv.backends.cuda.choice import COMPOSED
 from fusedconv.backends.cuda.conv import forcing
+from fusedconv.backends.cuda.tuning import timed
 from tests.emulator.tuning import OURS, tuning
 from tests.helpers import BFLOAT, needs_hopper, noise, relative_error
 
@@ -55,7 +55,11 @@ def test_a_step_is_as_accurate_as_pytorchs(monkeypatch, device, name):
     model, x = NETWORKS[name]().to(device), noise(4, 8, 13, 18, device=device)
     exact = step(copy.deepcopy(model).double(), x.double(), None)
     eager, fused = step(copy.deepcopy(model), x, BFLOAT), fuse(model)
-    with tuning(OURS) if device == "cpu" else forcing(lambda c: c.kind in COMPOSED, lambda _: True):
+    with (
+        tuning(OURS)
+        if device == "cpu"
+        else forcing(lambda c: c.kind in timed.KINDS, lambda _: True)
+    ):
         ours = step(fused, x, BFLOAT)
     for mine, theirs, right in zip(ours, eager, exact, strict=True):
         assert relative_error(mine, right) <= 1.5 * relative_error(theirs, right)
@@ -63,4 +67,6 @@ def test_a_step_is_as_accurate_as_pytorchs(monkeypatch, device, name):
     (plan,) = explain(fused).plans
     steps = [each for each in plan.launches if each.operation in ("conv", "data gradient")]
     assert [each for each in steps if "PyTorch" in each.kernel or "cuDNN" in each.kernel] == []
-    assert not any("gradient" in each.operation for each in plan.launches if "swish" in each.operation)
+    assert not [each for each in plan.launches if each.operation.endswith("swish gradient")]
+    weights = [each.kernel for each in plan.launches if each.operation == "weight gradient"]
+    assert weights.count("grouped kernel") >= {"narrow": 0, "grouped": 1, "depthwise": 2}[name]

@@ -160,6 +160,7 @@ class FusedConv(NamedTuple):
     """epilogue(conv(prologue(x), weight)), where the padding stays zero.
 
     The weight is dense and channels-last. The results' size says how much padding comes after x.
+    A data gradient's x is the incoming gradient, and its other fields are the forward layer's.
     A kernel takes the addresses of x, the weight, the prologue's operands, the epilogue's, its
     results, and the moments.
     """

@@ -22,26 +22,6 @@ using depthwise::kColumns;
 using depthwise::kOctet;
 using depthwise::Quad;
 
-// As warp_mma::load, but a lane gets two pixels of a channel.
-template <int Count>
-__device__ __forceinline__ warp_mma::Matrices<Count> load_transposed(const Chunk* pixel) {
-  const uint32_t at = __cvta_generic_to_shared(pixel);
-  warp_mma::Matrices<Count> m;
-  if constexpr (Count == 4) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(at)
-                 : "memory");
-  } else {
-    static_assert(Count == 2);
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
-                 : "=r"(m[0]), "=r"(m[1])
-                 : "r"(at)
-                 : "memory");
-  }
-  return m;
-}
-
 __device__ __forceinline__ void close_tiles_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -164,7 +144,7 @@ struct Tile {
     const int to_next = half + 1 < kHalves ? offset_of(half + 1) - offset_of(half) : to_row_below;
     const Chunk* cells =
         x.first_for(stage, lane % 8 + lane / kColumns * 8) + lane / 8 % 2 * to_next;
-    return load_transposed<4>(cells + row * X::kRowPitch + offset_of(half));
+    return warp_mma::load_transposed<4>(cells + row * X::kRowPitch + offset_of(half));
   }
 
   __device__ __forceinline__ void multiply(const Chunk* stage) {
@@ -175,7 +155,7 @@ struct Tile {
       if (const int out = row / W::kStrideDown; row % W::kStrideDown == 0 && out < Rows) {
 #pragma unroll
         for (int k = 0; k < WarpsOutputs; ++k)
-          rights[out][k] = load_transposed<2>(gradients + out * Dy::kRowPitch + k);
+          rights[out][k] = warp_mma::load_transposed<2>(gradients + out * Dy::kRowPitch + k);
       }
 #pragma unroll
       for (int half = 0; half < kHalves; half += 2) {

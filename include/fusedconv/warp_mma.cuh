@@ -35,6 +35,26 @@ __device__ __forceinline__ Matrices<Count> load(const void* row) {
   return m;
 }
 
+// The same, but each matrix is transposed.
+template <int Count>
+__device__ __forceinline__ Matrices<Count> load_transposed(const void* row) {
+  const uint32_t at = __cvta_generic_to_shared(row);
+  Matrices<Count> m;
+  if constexpr (Count == 4) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(at)
+                 : "memory");
+  } else {
+    static_assert(Count == 2);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
+                 : "r"(at)
+                 : "memory");
+  }
+  return m;
+}
+
 #define FC_WARP_MMA(shape, type, operands, ...)                             \
   asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type      \
                ".f32 "                                                      \

@@ -1,4 +1,4 @@
-"""Lets the real tuner choose among emulated kernels, for inference plans on a CPU.
+"""Lets the real tuner choose among emulated kernels, on a CPU.
 
 The clock is made up, and cuDNN is a stand-in that does in PyTorch what its graph describes. The
 candidates, the runners and the check of each winner are the product's own.
@@ -14,16 +14,16 @@ import torch.nn.functional as F
 
 from fusedconv.activations import KINDS
 from fusedconv.backends.cuda import conv, foresight, native
-from fusedconv.backends.cuda.choice import APART, COMPOSED, FUSED, OWN, SPLIT
+from fusedconv.backends.cuda.choice import APART, FUSED, OWN, SPLIT
 from fusedconv.backends.cuda.kernels.folder import NativeFolder
-from fusedconv.backends.cuda.tuning import groups, joined, search, trial
+from fusedconv.backends.cuda.tuning import groups, joined, search, timed, trial
 from fusedconv.backends.problem import FORWARD
 from fusedconv.graph.layout import dense_strides, pitched_strides
 from fusedconv.runtime import weights
 from tests.emulator import emulating
 from tests.helpers import forget_plans
 
-OURS, CUDNN, CUDNN_APART = (*OWN, *COMPOSED), (FUSED, APART), (SPLIT, APART)
+OURS, CUDNN, CUDNN_APART = (*OWN, *timed.KINDS), (FUSED, APART), (SPLIT, APART)
 _DTYPES = {code: dtype for dtype, code in native.DTYPE_CODES.items()}
 _FLAGS = "tensor_core", "nondeterministic", "compiled_at_run_time", "transforms", "narrows"
 

@@ -9,56 +9,55 @@ import torch
 
 from fusedconv.backends.cuda.choice import DEPTHWISE, GENERAL, IMAGE, PATCH, Choice
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch
-from fusedconv.backends.cuda.kernels import depthwise, expansion, first_layer
+from fusedconv.backends.cuda.kernels import depthwise, depthwise_gradient, expansion, first_layer
 from fusedconv.backends.cuda.kernels.fused_expression import LANES
 from fusedconv.backends.cuda.kernels.hopper import general
 from fusedconv.backends.cuda.operands import Bound, BoundRunner, pitched_specs
 from fusedconv.backends.cuda.problems import problem_of
 from fusedconv.backends.fusions import FusionBuilder, prologue_of
-from fusedconv.backends.problem import FORWARD, ConvProblem, FusedConv, Fusion
+from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem, FusedConv, Fusion
 from fusedconv.graph.composite import Group
 from fusedconv.graph.values import TensorSpec, Value
 
 # With more, computing the borders of each tile again costs more than the expanded tensor does.
 _MOST_CHANNELS_TO_EXPAND = 48
-_MODULES: dict[str, Any] = {
-    GENERAL: general,
-    PATCH: general,
-    DEPTHWISE: depthwise,
-    IMAGE: first_layer,
+_FORWARD, _EXPANDED, _GRADIENT = "forward", "expanded", "gradient"
+_MODULES: dict[str, dict[str, Any]] = {
+    _FORWARD: {GENERAL: general, PATCH: general, DEPTHWISE: depthwise, IMAGE: first_layer},
+    _EXPANDED: {DEPTHWISE: expansion},
+    _GRADIENT: {DEPTHWISE: depthwise_gradient},
 }
 
 
 @functools.lru_cache(1024)
-def _choices(gpu: Gpu, first: FusedConv | None, p: FusedConv) -> list[Choice]:
-    if first:
-        is_thin = first.x.shape[1] <= _MOST_CHANNELS_TO_EXPAND
-        return list(expansion.choices(gpu, first, p)) if is_thin else []
-    return [c for module in dict.fromkeys(_MODULES.values()) for c in module.choices(gpu, p)]
+def _choices(gpu: Gpu, form: str, *layers: FusedConv) -> list[Choice]:
+    modules = dict.fromkeys(_MODULES[form].values())
+    return [choice for module in modules for choice in module.choices(gpu, *layers)]
 
 
 class ComposedConv(NamedTuple):
     """A problem, and the values that its kernel's addresses belong to."""
 
-    p: FusedConv
+    form: str
+    layers: tuple[FusedConv, ...]  # An expansion comes before the layer that reads it.
     operands: list[Value]
     wanted: list[TensorSpec | None]  # None for an operand that is taken as it comes.
     results: list[Value]
-    first: FusedConv | None = None  # The expansion that makes its input.
+
+    @property
+    def p(self) -> FusedConv:
+        return self.layers[-1]
 
     def _ask(self, gpu: Gpu, function: str, choice: Choice) -> Any:
-        if self.first:
-            return getattr(expansion, function)(gpu, self.first, self.p, choice)
-        return getattr(_MODULES[choice.kind], function)(gpu, self.p, choice)
+        return getattr(_MODULES[self.form][choice.kind], function)(gpu, *self.layers, choice)
 
     def choices(self, gpu: Gpu) -> list[Choice]:
         """The few that should be fastest."""
-        return _choices(gpu, self.first, self.p)
+        return _choices(gpu, self.form, *self.layers)
 
     def can_run(self, gpu: Gpu, choice: Choice) -> bool:
         """Also for a choice that was made for another size."""
-        is_known = choice.kind == DEPTHWISE if self.first else choice.kind in _MODULES
-        return is_known and self._ask(gpu, "can_run", choice)
+        return choice.kind in _MODULES[self.form] and self._ask(gpu, "can_run", choice)
 
     def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
         (images, channels), parts = self.p.out_shape[:2], self._ask(gpu, "moment_parts", choice)
@@ -88,9 +87,15 @@ def _as_image(p: FusedConv) -> FusedConv:
         specs = (tuple(map(_with_row, each)) for each in fusion[1:]) if fusion else ()
         return fusion and Fusion(fusion.op, *specs)
 
-    sides = (1, *p.stride), (0, *p.padding), (1, *p.dilation)
-    fusions = lifted(p.prologue), lifted(p.epilogue)
-    return FusedConv(_with_row(p.x), _with_row(p.weight), *sides, p.groups, *fusions, *p[8:])
+    return p._replace(
+        x=_with_row(p.x),
+        weight=_with_row(p.weight),
+        stride=(1, *p.stride),
+        padding=(0, *p.padding),
+        dilation=(1, *p.dilation),
+        prologue=lifted(p.prologue),
+        epilogue=lifted(p.epilogue),
+    )
 
 
 def _compose(
@@ -101,7 +106,10 @@ def _compose(
     results: list[Value],
     **options: Any,
 ) -> ComposedConv | None:
-    if p.direction != FORWARD or not p.channels_last or p.dtype.itemsize != 2:
+    form = {FORWARD: _FORWARD, DATA_GRAD: _GRADIENT}.get(p.direction)
+    if form is None or (form == _GRADIENT and p.groups == 1):
+        return None
+    if not p.channels_last or p.dtype.itemsize != 2:
         return None
     x, weight, *_ = wanted = pitched_specs(p)[:2]
     if p.groups == 1 and p.x.shape[1] < LANES:  # A first layer reads the caller's image as it is.
@@ -110,10 +118,9 @@ def _compose(
     geometry = p.stride, p.padding, p.dilation, p.groups
     fused = FusedConv(x, weight, *geometry, before[0], after[0], **options)
     others = before[1] + after[1]
-    return ComposedConv(
-        _as_image(fused) if len(p.stride) == 1 else fused,
-        *([*inputs[:2], *others], wanted + [value.spec for value in others], results),
-    )
+    layer = _as_image(fused) if len(p.stride) == 1 else fused
+    wanted += [value.spec for value in others]
+    return ComposedConv(form, (layer,), [*inputs[:2], *others], wanted, results)
 
 
 def own_epilogue(p: ConvProblem) -> tuple[list[Any], Value, FusionBuilder]:
@@ -127,22 +134,23 @@ def own_epilogue(p: ConvProblem) -> tuple[list[Any], Value, FusionBuilder]:
 def of_problem(gpu: Gpu, p: ConvProblem) -> tuple[ComposedConv | None, list[Any]]:
     """And the values that stand for its operands. Before a live norm it sums, if a kernel can."""
     inputs, y, builder = own_epilogue(p)
-    given = p, inputs, (None, []), (builder.fusion([y]), builder.operands)
+    before: Any = None, []
+    after = builder.fusion([y]), builder.operands
     if p.feeds_norm:
-        summing = _compose(*given, [y, y.like()], powers=2, sums_batch=True)
+        summing = _compose(p, inputs, before, after, [y, y.like()], powers=2, sums_batch=True)
         if summing and summing.choices(gpu):
             return summing, inputs
-    return _compose(*given, [y]), inputs
+    return _compose(p, inputs, before, after, [y]), inputs
 
 
 def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     assert group.expansion is not None
     first = of_group(Group(None, group.expansion, None, None), group.expansion.results)
     second = of_group(group._replace(prologue=None), results)
-    if not (first and second):
+    if not (first and second) or first.p.x.shape[1] > _MOST_CHANNELS_TO_EXPAND:
         return None
     operands, wanted = first.operands + second.operands[1:], first.wanted + second.wanted[1:]
-    return ComposedConv(second.p, operands, wanted, second.results, first.p)
+    return ComposedConv(_EXPANDED, (first.p, second.p), operands, wanted, second.results)
 
 
 def of_group(group: Group, results: Sequence[Value]) -> ComposedConv | None:

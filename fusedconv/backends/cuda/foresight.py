@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda import between, composed, native, problems
+from fusedconv.backends.cuda import between, native, problems
 from fusedconv.backends.cuda.choice import HALO, STEM
 from fusedconv.backends.cuda.jit.compiler import Variant, compile_ahead
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
@@ -25,7 +25,7 @@ from fusedconv.backends.cuda.kernels import (
 from fusedconv.backends.cuda.kernels.channel_pass import extent_from
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
-from fusedconv.backends.cuda.tuning import groups, joined, runners, search
+from fusedconv.backends.cuda.tuning import groups, joined, runners, timed
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.problem import DATA_GRAD, ConvProblem
 from fusedconv.graph import operators, ops
@@ -51,15 +51,15 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     is_thin = p.direction != DATA_GRAD and p.x.shape[1] < images.PADDED_CHANNELS
     if is_thin and p.channels_last and len(p.stride) == 2 and p.dtype != torch.float64:
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
-    if (tune or p.has_epilogue) and (mirror := runners.mirror_of(p)):
+    choices = timed.choices(gpu, p) if tune else []
+    if not choices and (tune or p.has_epilogue) and (mirror := runners.mirror_of(p)):
         yield from [weights.mirroring_launcher(gpu, p.weight, p.dtype)] if p.groups == 1 else ()
         p = mirror
     for choice in candidates.choices(gpu, p):
         if tune or choice.kind in (STEM, HALO):
             yield Convolution(gpu, p, choice)
-    if tune and (choices := search.composed_choices(gpu, p)):
-        conv: Any = composed.of_problem(gpu, p)[0]
-        yield Launcher(gpu, [conv.launch(gpu, choice) for choice in choices])
+    if tune:
+        yield Launcher(gpu, timed.launches(gpu, p, choices or timed.choices(gpu, p)))
 
 
 def _between(gpu: Gpu, group: Group, results: Any) -> Iterator[Launcher]:

@@ -8,17 +8,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedconv.backends import pointwise, reference
 from fusedconv.backends.cuda import composed
-from fusedconv.backends.cuda.choice import COMPOSED, FUSED, OWN, TORCH, Choice
+from fusedconv.backends.cuda.choice import COMPOSED, FUSED, GROUPED, OWN, TORCH, Choice
 from fusedconv.backends.cuda.cudnn.plans import CudnnRunner
-from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
-from fusedconv.backends.cuda.kernels import elementwise, weights
+from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
+from fusedconv.backends.cuda.kernels import elementwise, grouped_gradient, weights
 from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
 from fusedconv.backends.cuda.native import empty, or_else
+from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
 from fusedconv.graph.layout import dense_strides, restrided
 
@@ -117,9 +119,29 @@ class MirroredRunner:
         return self._forward(dy, mirrored, *epilogue, into=into)
 
 
+class GroupedRunner:
+    """A weight gradient on our kernel. Making one waits for that to compile."""
+
+    def __init__(self, p: ConvProblem, choice: Choice) -> None:
+        gpu = gpu_of(p.x.device.index)
+        launches, self.workspace_bytes = grouped_gradient.launches(gpu, p, choice)
+        self._launcher, self._result = Launcher(gpu, launches), p.result
+        self._launcher.load()
+        self._addresses = Conformer(p.specs[:2], dense_specs(p)[:2]).addresses
+
+    def __call__(self, x: Tensor, dy: Tensor, *_: None, into: Any = None) -> Tensor:
+        addresses, _copies = self._addresses((x, dy))
+        into = self._result.empty() if into is None else into
+        scratch = empty((self.workspace_bytes,), (1,), torch.uint8, self._result.device.index)
+        self._launcher.launch(addresses + elementwise.addresses(into, scratch))
+        return into
+
+
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:
     if choice.kind in OWN:
         return HopperRunner(problem, choice)
+    if choice.kind == GROUPED:
+        return GroupedRunner(problem, choice)
     if choice.kind in COMPOSED:
         return composed.ComposedRunner(gpu_of(problem.x.device.index), problem, choice)
     return (CudnnRunner if choice.kind == FUSED else SplitRunner)(problem, choice)

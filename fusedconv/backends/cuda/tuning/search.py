@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from fusedconv.backends.cuda import composed, native
+from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.choice import (
-    COMPOSED,
     FUSED,
     HALO,
     OWN,
-    PATCH,
     SPLIT,
     STEM,
     TORCH,
@@ -23,11 +21,11 @@ from fusedconv.backends.cuda.choice import (
 from fusedconv.backends.cuda.cudnn import gate
 from fusedconv.backends.cuda.cudnn.plans import describe_graph
 from fusedconv.backends.cuda.jit.compiler import compile_ahead
-from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
+from fusedconv.backends.cuda.jit.launch import gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm, images
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
-from fusedconv.backends.cuda.tuning import runners
+from fusedconv.backends.cuda.tuning import runners, timed
 from fusedconv.backends.cuda.tuning.runners import Runner
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem
@@ -39,7 +37,7 @@ _HALF = (torch.float16, torch.bfloat16)
 _MOST_COMPILED = 15
 _MOST_SPLIT = 8  # Beside precompiled fused plans, a second pass wins only on odd channel counts.
 _MOST_MIRRORED = 24
-_MOST_BESIDE_COMPOSED = 8  # Of each kind of cuDNN's plans, where a kernel of ours does it all.
+_MOST_BESIDE_OURS = 8  # Of each kind of cuDNN's plans, where a kernel of ours does it all.
 _MOST_WITH_COPIES = 3  # Where cuDNN also has plans that need no dense copy of a slice.
 _FEWEST_ELEMENTS_TO_COMPILE = 2**22  # Below this, the pass that compiling saves takes under 5 µs.
 _FREE_WORKSPACE_BYTES = 32 * 2**20
@@ -75,17 +73,6 @@ def _form(spec: TensorSpec | None, rank: int) -> str:
         and same_order(spec.shape, spec.strides, dense_strides(spec.shape, channels_last))
     ]
     return ":".join([str(spec.dtype).removeprefix("torch."), *layouts])
-
-
-def composed_choices(gpu: Gpu, p: ConvProblem) -> list[Choice]:
-    """Those that are worth compiling and timing."""
-    kinds = {choice.kind for choice in candidates.choices(gpu, p)}
-    # The wide kernel loads each pixel for each tap, which few filters do not repay.
-    is_narrow = p.out_shape[1] == 64 and math.prod(p.weight.shape[2:]) > 1 and p.stride == (1, 1)
-    if kinds and not (is_narrow and kinds.isdisjoint((HALO, STEM))):
-        return []
-    conv, _ = composed.of_problem(gpu, p)
-    return [c for c in conv.choices(gpu) if c.kind == PATCH or not kinds] if conv else []
 
 
 class ConvSearch:
@@ -148,8 +135,8 @@ class ConvSearch:
         return list(candidates.choices(self._gpu, self._problem)) if self.suits_cudnn else []
 
     @functools.cached_property
-    def _composed(self) -> list[Choice]:
-        return composed_choices(self._gpu, self._problem) if self.suits_cudnn else []
+    def _timed(self) -> list[Choice]:
+        return timed.choices(self._gpu, self._problem) if self.suits_cudnn else []
 
     @functools.cached_property
     def _mirror(self) -> "ConvSearch | None":
@@ -198,7 +185,7 @@ class ConvSearch:
         has_slices = p.has_slices if kind == FUSED else p.x_pitch != p.x.shape[1]
         pitched = self._engines(kind, padded, pitched=True) if has_slices else []
         is_served = any(not choice.compiled for choice in pitched)
-        few = _MOST_BESIDE_COMPOSED if self._composed and not self._own else None
+        few = _MOST_BESIDE_OURS if self._timed and not self._own else None
         return pitched[:few] + dense[: _MOST_WITH_COPIES if is_served else few]
 
     def guesses(self) -> Iterator[Choice]:
@@ -221,15 +208,14 @@ class ConvSearch:
     def candidates(self, exhaustive: bool = False) -> Iterator[Choice]:
         """Without `exhaustive`, compiles only where that can pay."""
         gpu, p = self._gpu, self._problem
-        conv = composed.of_problem(gpu, p)[0] if self._composed else None
         ours = [Convolution(gpu, p, choice).variant for choice in self._own]
-        ours += [conv.launch(gpu, choice).variant for choice in self._composed] if conv else []
+        ours += [launch.variant for launch in timed.launches(gpu, p, self._timed)]
         compile_ahead(ours, gpu.capability)
         yield Choice(TORCH)
         if not self.suits_cudnn:
             return
-        yield from self._own + self._composed
-        may_win = self.size >= _FEWEST_ELEMENTS_TO_COMPILE and not self._composed
+        yield from self._own + self._timed
+        may_win = self.size >= _FEWEST_ELEMENTS_TO_COMPILE and not self._timed
         for padded in (True, False) if self._can_pad else (False,):
             fused = self._plans(FUSED, padded) if self._can_fuse else []
             precompiled = [choice for choice in fused if not choice.compiled]
@@ -239,7 +225,7 @@ class ConvSearch:
                 yield from split[: _MOST_SPLIT if precompiled else None]
             if exhaustive or (may_win and not precompiled):
                 yield from [choice for choice in fused if choice.compiled][:_MOST_COMPILED]
-        if self._mirror:
+        if self._mirror and not self._timed:
             yield from itertools.islice(self._mirrored(self._mirror.candidates()), _MOST_MIRRORED)
 
     def build(self, choice: Choice) -> Runner | None:
@@ -252,10 +238,8 @@ class ConvSearch:
             return None
         if choice.kind in OWN and choice not in self._own:
             return None
-        if choice.kind in COMPOSED:
-            conv, _ = composed.of_problem(self._gpu, self._problem)
-            if not (conv and conv.can_run(self._gpu, choice)):
-                return None
+        if choice.kind in timed.KINDS and not timed.can_run(self._gpu, self._problem, choice):
+            return None
         try:
             runner = runners.build_runner(self._problem, choice)
         except (self._cudnn.Unsupported, native.KernelFailure):
