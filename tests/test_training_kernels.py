@@ -1,9 +1,11 @@
 """A training step on the kernels that take any epilogue, emulated or on a GPU."""
 
 import copy
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fusedconv import explain, fuse
@@ -25,7 +27,23 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+class Neck(nn.Module):
+    """Splits, upsamples, concatenates and gates."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.down = unit(8, 32, 1), unit(16, 24, 1)
+        self.gate, self.last = nn.Linear(56, 56), unit(56, 24, 1)
+
+    def forward(self, x):
+        left, right = self.first(x[:, :, :12]).chunk(2, 1)
+        up = F.interpolate(self.down(F.avg_pool2d(right, 2)), scale_factor=2.0)
+        y = torch.cat([left, up, right], 1)
+        return self.last(y * self.gate(y.mean((2, 3))).sigmoid()[:, :, None, None])
+
+
 NETWORKS = {
+    "neck": Neck,
     "narrow": lambda: nn.Sequential(unit(8, 32, 3), Residual(unit(32, 24, 1), unit(24, 32, 3))),
     "grouped": lambda: nn.Sequential(unit(8, 48, 1), Residual(unit(48, 48, 3, nn.GELU, groups=2))),
     "depthwise": lambda: nn.Sequential(
@@ -69,4 +87,8 @@ def test_a_step_is_as_accurate_as_pytorchs(monkeypatch, device, name):
     assert [each for each in steps if "PyTorch" in each.kernel or "cuDNN" in each.kernel] == []
     assert not [each for each in plan.launches if each.operation.endswith("swish gradient")]
     weights = [each.kernel for each in plan.launches if each.operation == "weight gradient"]
-    assert weights.count("grouped kernel") >= {"narrow": 0, "grouped": 1, "depthwise": 2}[name]
+    assert weights.count("grouped kernel") >= {"grouped": 1, "depthwise": 2}.get(name, 0)
+    moves = [each for each in plan.launches if re.search("aten.(cat|upsample)", each.operation)]
+    assert len(moves) == 4 * (name == "neck") and all(
+        "PyTorch" not in each.kernel for each in moves
+    )

@@ -30,6 +30,7 @@ SAMPLINGS = UPSAMPLINGS - {"upsample_bicubic2d"} | {
     "avg_pool2d",
     "pixel_shuffle",
     "constant_pad_nd",
+    "upsample_nearest2d_backward",
 }
 # They take an input in any layout, and their result follows it.
 FOLLOWERS = UPSAMPLINGS | {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
-from fusedconv.graph.expression import Expression
+from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.values import TensorSpec
 
 Pair = tuple[int, int]
@@ -177,6 +177,12 @@ class Pointwise(NamedTuple):
 
     def __str__(self) -> str:
         return " + ".join(self.absorbed)
+
+
+def copying(dtype: torch.dtype) -> Pointwise:
+    """The node whose result is its operand, which has this dtype."""
+    precision = torch.promote_types(dtype, torch.float32)
+    return Pointwise(Expression((), (Symbol(OPERAND, 0),)), (), precision, absorbed=("copy",))
 
 
 class MaxPool(NamedTuple):

@@ -27,6 +27,12 @@ def reshaped(x: Value, shape: Sequence[int]) -> Node:
     return _view(torch.ops.aten.view.default, x, shape, shape, dense_strides(shape, False))
 
 
+def expanded(x: Value, shape: Sequence[int]) -> Node:
+    pairs = zip(*x.spec[:2], shape, strict=True)
+    strides = [stride if size == wanted else 0 for size, stride, wanted in pairs]
+    return _view(torch.ops.aten.expand.default, x, shape, shape, strides)
+
+
 def is_contiguous(x: Value) -> bool:
     pairs = zip(*x.spec[:2], dense_strides(x.spec.shape, False), strict=True)
     return all(size == 1 or stride == dense for size, stride, dense in pairs)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusedconv.activations import IDENTITY, RELU, Activation
-from fusedconv.graph import operators, ops
+from fusedconv.graph import operators, ops, views
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_spec, dense_strides, same_order
 from fusedconv.graph.values import TensorSpec, Value
@@ -71,10 +71,15 @@ class Derivation:
         is_alike = is_alike and own.device == spec.device
         return value if is_alike else self.emit(ops.Copy(), (value,), Value(spec))
 
+    def _as_term(self, value: Value, spec: TensorSpec) -> Value:
+        """A broadcast one is read as it is, and never written out."""
+        is_broadcast = 0 in value.spec.strides and value.spec[2:] == spec[2:]
+        return value if is_broadcast else self.conformed(value, spec)
+
     def add(self, value: Value, gradient: Value) -> None:
         if (earlier := self.gradients.get(value)) is not None:
             spec = dense_spec(value.spec)
-            terms = self.conformed(earlier, spec), self.conformed(gradient, spec)
+            terms = tuple(self._as_term(each, spec) for each in (earlier, gradient))
             op = operators.call_of(torch.ops.aten.add.Tensor, terms)
             gradient = self.emit(op, terms, Value(spec))
         self.gradients[value] = gradient
@@ -175,6 +180,21 @@ class Derivation:
             self._pools[node.inputs[0]] = node, dy
         return (self.emit(ops.MaxPoolGrad(op.window), inputs, Value(dense_spec(x))),)
 
+    def _call(self, node: Node, op: ops.Call, dy: Value, needs: list[bool]) -> Gradients | None:
+        """A mean's gradient is divided before it is broadcast. PyTorch does that after."""
+        if op.name != "mean" or len(arguments := operators.arguments_of(op, node.inputs)) != 4:
+            return None
+        x, dims = node.inputs[0].spec, arguments[1]
+        if not (dims and x.shape and x.count) or x.dtype != dy.spec.dtype:
+            return None
+        averaged = {dim % len(x.shape) for dim in dims}
+        shape = [1 if dim in averaged else size for dim, size in enumerate(x.shape)]
+        divide = operators.call_of(torch.ops.aten.div.Scalar, (dy,), x.count // dy.spec.count)
+        share = self.emit(divide, (dy,), dy.like(strides=dense_strides(dy.spec.shape, False)))
+        self.nodes.append(kept := views.reshaped(share, shape))
+        self.nodes.append(views.expanded(kept.result, x.shape))
+        return (self.nodes[-1].result,)
+
     def _by_pytorch(self, node: Node, incoming: list[Any], needs: list[bool]) -> Gradients:
         op = node.op
         if not (type(op) is ops.Call and (op.is_view or operators.is_pointwise(op))):
@@ -207,6 +227,7 @@ class Derivation:
 
 
 _RULES: dict[type, Callable[..., Gradients | None]] = {
+    ops.Call: Derivation._call,
     ops.Copy: Derivation._copy,
     ops.Fold: Derivation._fold,
     ops.Conv: Derivation._conv,

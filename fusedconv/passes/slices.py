@@ -7,10 +7,7 @@ part of another, or the first channels of one. A part that cannot lie in its pla
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from fusedconv.graph import operators, ops
-from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import ALIGNED_CHANNELS, pitch_of, pitched_strides, same_order
 from fusedconv.graph.values import Value
@@ -18,7 +15,6 @@ from fusedconv.passes.lowering import FLOATS
 
 _CHANNEL_VIEWS = {"split", "split_with_sizes", "slice", "alias", "detach"}
 _TAKE_SLICES = (ops.Pointwise, ops.Copy, ops.MaxPool, ops.Moments, ops.LayerNorm, ops.Concatenation)
-_IDENTITY = Expression((), (Symbol(OPERAND, 0),))
 Location = tuple[Value, int]  # The widest concatenation, and a channel of it.
 
 
@@ -45,13 +41,6 @@ def _is_channel_view(value: Value) -> bool:
         and root.strides[1] == 1
         and value.offset + own.shape[1] <= root.shape[1]
     )
-
-
-def _copy(value: Value, layers: tuple[str, ...]) -> Node:
-    """As a pointwise node, which the kernel that makes the value can take in."""
-    precision = torch.promote_types(value.spec.dtype, torch.float32)
-    op = ops.Pointwise(_IDENTITY, (), precision, absorbed=("copy",))
-    return Node(op, (value,), (value.like(),), layers)
 
 
 def _whole_values(parts: Sequence[Value]) -> Iterator[Value]:
@@ -154,7 +143,9 @@ class _Slicer:
         for i, is_there in enumerate(are_at(whole, channel)):
             if not is_there:
                 if not self._may_be_slice(parts[i]):
-                    copies.append(_copy(parts[i], cat.layers))
+                    # A pointwise node, which the kernel that makes the part can take in.
+                    op = ops.copying(y.spec.dtype)
+                    copies.append(Node(op, (parts[i],), (parts[i].like(),), cat.layers))
                     parts[i] = copies[-1].result
                 self._put(parts[i], (whole, channel + starts[i]))
         cat.op, cat.inputs = ops.Concatenation(), tuple(parts)

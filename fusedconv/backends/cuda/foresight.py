@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda import between, native, problems
+from fusedconv.backends.cuda import between, copies, native, problems
 from fusedconv.backends.cuda.choice import HALO, STEM
 from fusedconv.backends.cuda.jit.compiler import Variant, compile_ahead
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
@@ -84,6 +84,9 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
         aligned = tuple(v.offset * v.spec.dtype.itemsize % 16 == 0 for v in node.inputs)
         results = tuple(value.spec for value in node.results)
         yield pointwise.launcher_for(gpu, op, tuple(specs), results, aligned)
+    elif type(op) is ops.Copy or (type(op) is ops.Call and op.name == "cat"):
+        copier = copies.copier_for(gpu, node)
+        yield from (runner.launcher((True,)) for runner in copier.runners) if copier else ()
     elif type(op) is ops.Epilogue:
         yield _epilogue(gpu, node.result.spec, op.activation, (*specs[1:], None), False)
     elif type(op) is ops.LiveNorm:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedconv.backends import gradient_nodes as plain
-from fusedconv.backends.cuda import between, composed, conv, native
+from fusedconv.backends.cuda import between, composed, conv, copies, native
 from fusedconv.backends.cuda.choice import APART, FOLLOWER, POOL, SHORTCUT, SPLIT, TORCH
 from fusedconv.backends.cuda.jit.launch import Gpu, gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm, elementwise, images, weights
@@ -150,7 +150,14 @@ def _between(node: Node, op: Any, tune: bool) -> Kernel | None:
     return bound and _kernel_of(node, bound)
 
 
+def _copy(node: Node, op: Any, tune: bool) -> Kernel | None:
+    copier = copies.copier_for(_gpu(node), node)
+    return Kernel(copier, "pointwise kernel", needs_places=True) if copier else None
+
+
 def _call(node: Node, op: ops.Call, tune: bool) -> Kernel | None:
+    if op.name == "cat":
+        return _copy(node, op, tune)
     return _between(node, op, tune) if op.name in operators.SAMPLINGS else None
 
 
@@ -257,6 +264,7 @@ _BUILDERS: dict[type, Callable[..., Kernel | None]] = {
     ops.Joined: _joined,
     ops.Composite: _composite,
     ops.Call: _call,
+    ops.Copy: _copy,
     ops.Epilogue: _epilogue,
     ops.Pointwise: _pointwise,
     ops.LiveNorm: _live_norm,

@@ -10,16 +10,14 @@ from fusedconv.backends.cuda.jit.compiler import instance
 from fusedconv.backends.cuda.jit.emitter import emit
 from fusedconv.backends.cuda.jit.structs import Int, PointerField, Struct, make_struct, pointer
 from fusedconv.backends.problem import Fusion
-from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.layout import pitch_of
-from fusedconv.graph.ops import Pointwise
+from fusedconv.graph.ops import copying
 from fusedconv.graph.values import TensorSpec
 
 LANES = 8
 PER_TENSOR, PER_CHANNEL, PER_IMAGE, PER_PIXEL = "kTensor", "kChannel", "kImage", "kPixel"
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SPACE = "fusedconv::fused::"
-_IDENTITY = Pointwise(Expression((), (Symbol(OPERAND, 0),)), (), torch.float32)
 
 
 class Access(NamedTuple):
@@ -35,7 +33,7 @@ class _Nothing(Struct):
 
 def storing(result: TensorSpec) -> Fusion:
     """The epilogue that does nothing else."""
-    return Fusion(_IDENTITY, (), (result,))
+    return Fusion(copying(torch.float32), (), (result,))
 
 
 def _access(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Access | None:

@@ -149,6 +149,18 @@ def _bilinear(x: TensorSpec, sizes: Any, aligns_corners: bool, *factors: Any) ->
     return Sampling(BILINEAR, sides[0], sides[1], x.shape[1], is_paired)
 
 
+def _nearest_gradient(dy: TensorSpec, _: Any, shape: Any, *factors: Any) -> Sampling | None:
+    """For a whole factor it is a pool that sums."""
+    height, width = dy.shape[2:]
+    window = height // shape[2], width // shape[3]
+    is_whole = (window[0] * shape[2], window[1] * shape[3]) == (height, width)
+    # With other factors, PyTorch's rounding of the scale decides where a window ends.
+    is_exact = set(window) <= {2, 4} and all(
+        f in (None, n) for f, n in zip(factors, window, strict=True)
+    )
+    return _average_pool(dy, window, window, 0, False, False, 1) if is_whole and is_exact else None
+
+
 def _shuffle(x: TensorSpec, factor: int) -> Sampling | None:
     rows, columns = (Side(size, size * factor) for size in x.shape[2:])
     is_small = factor <= _LARGEST_SHUFFLE
@@ -168,6 +180,7 @@ _CALLS: dict[str, Callable[..., Sampling | None]] = {
     "upsample_nearest2d": _nearest,
     "_upsample_nearest_exact2d": _nearest_exact,
     "upsample_bilinear2d": _bilinear,
+    "upsample_nearest2d_backward": _nearest_gradient,
     "pixel_shuffle": _shuffle,
     "constant_pad_nd": _padding,
 }
