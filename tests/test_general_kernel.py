@@ -95,7 +95,9 @@ class Layer:
 def test_edge_tiles_tails_and_slices(gpu_like, choice, channels, filters, dtype):
     arguments = gpu_like.device, (3, channels, 35, 19), filters, (3, 3), dtype
     Layer(*arguments, is_busy=True, margin=8).check(gpu_like, choice)
-    Layer(*arguments, is_busy=True, margin=8, is_spoilt=True).check(gpu_like, choice)
+    backwards = Layer(*arguments, is_busy=True, margin=8, is_spoilt=True)
+    backwards.problem = backwards.problem._replace(from_end=True)
+    backwards.check(gpu_like, choice)
 
 
 @pytest.mark.parametrize("kind", [GENERAL, PATCH])

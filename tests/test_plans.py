@@ -12,7 +12,7 @@ from torch import nn
 
 from fusedconv import explain, freeze
 from fusedconv.capture import snapshot, tensors
-from fusedconv.graph.ops import Copy, Joined
+from fusedconv.graph.ops import Conv, Copy, Joined
 from tests.helpers import HALF, noise
 from tests.models import Block, check, having, image, plans_of, with_random_norms
 from tests.test_freeze_weights import agree, warmed
@@ -67,6 +67,13 @@ def test_values_that_are_alive_together_lie_apart_in_an_arena_of_little_more(nam
 def test_an_activation_overwrites_a_linear_layers_result():
     model = nn.Sequential(nn.Linear(7, 64), nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 4))
     assert graph_of(model, image("cpu")).arena_bytes == 2 * 8 * 6 * (512 + 64) * 4
+
+
+def test_large_convolutions_take_turns_in_their_direction():
+    layers = [nn.Conv2d(3, 16, 1), *(nn.Conv2d(16, 16, 1, groups=g) for g in (1, 1, 1, 16, 1))]
+    for side, expected in ((384, [False, True] * 3), (64, [False] * 6)):
+        graph = graph_of(nn.Sequential(*layers), noise(1, 3, side, side))
+        assert [node.op.from_end for node in graph.nodes if type(node.op) is Conv] == expected
 
 
 def test_a_resnet_has_every_join_for_a_gpu_to_choose_from():

@@ -46,6 +46,7 @@ class ConvProblem:
     is_transposed: bool = False
     padding_after: Sides | None = None  # If it is not `padding`.
     pitch: int = 0  # Of the result, if that is some channels of a wider tensor.
+    from_end: bool = False  # As in `Conv`. The tuner makes no difference.
     # What runs it on CUDA under each of PyTorch's settings; plans are freed with the problem.
     runners: dict[Any, Any] = field(default_factory=dict, init=False)
     _derived: dict[Any, "ConvProblem"] = field(default_factory=dict, init=False)
@@ -178,6 +179,7 @@ class FusedConv(NamedTuple):
     powers: int = 0
     sums_batch: bool = False  # The whole batch counts as one image there, as for a batch norm.
     eps: float | None = None  # With one, each pixel is normalised before the prologue.
+    from_end: bool = False
 
     @property
     def out_shape(self) -> tuple[int, ...]:

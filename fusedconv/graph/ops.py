@@ -105,6 +105,7 @@ class Conv(NamedTuple):
     feeds_norm: bool = False
     is_transposed: bool = False
     padding_after: Sides | None = None  # If it is not `padding`.
+    from_end: bool = False  # It had better begin with its last pixel.
 
     def __str__(self) -> str:
         return " + ".join(("conv", *self.absorbed))

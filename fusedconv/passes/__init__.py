@@ -8,6 +8,7 @@ from fusedconv.passes.arena import place
 from fusedconv.passes.boundaries import separate_boundaries
 from fusedconv.passes.concatenation import distribute_norms
 from fusedconv.passes.dead_code import remove_dead_code
+from fusedconv.passes.directions import alternate_directions
 from fusedconv.passes.fusion import MayFold, fuse
 from fusedconv.passes.image_statistics import use_moments
 from fusedconv.passes.joining import Choose, join_neighbours, joinable
@@ -50,7 +51,7 @@ def for_inference(
     """`foresee` is shown the graph, and what could be joined in it, before any kernel is chosen."""
     promised = [value.spec for value in graph.outputs]
     graph = hoist_folds(simplify(graph, channels_last, may_fold))
-    graph = write_slices(fuse_pointwise(graph, is_inference=True))
+    graph = alternate_directions(write_slices(fuse_pointwise(graph, is_inference=True)))
     foresee(graph, groups := joinable(graph), composition.composable(graph))
     graph = composition.compose_kernels(join_neighbours(graph, groups, choose_joins), choose_parts)
     graph = separate_boundaries(share_norms_work(graph, moments_of), promised, replays=True)

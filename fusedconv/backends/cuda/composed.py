@@ -116,7 +116,7 @@ def _compose(
         x, wanted[0] = p.x, None
     assert x and weight
     geometry = p.stride, p.padding, p.dilation, p.groups
-    fused = FusedConv(x, weight, *geometry, before[0], after[0], **options)
+    fused = FusedConv(x, weight, *geometry, before[0], after[0], from_end=p.from_end, **options)
     others = before[1] + after[1]
     layer = _as_image(fused) if len(p.stride) == 1 else fused
     wanted += [value.spec for value in others]

@@ -27,6 +27,7 @@ def forward_problem(op: ops.Conv, specs: Any, result: TensorSpec) -> ConvProblem
         *(result.dtype, shape, op.channels_last, DATA_GRAD if op.is_transposed else FORWARD),
         feeds_norm=op.feeds_norm,
         is_placed=True,
+        from_end=op.from_end,
         is_transposed=op.is_transposed,
         padding_after=op.padding_after,
         pitch=pitch if op.channels_last and pitch and pitch != shape[1] else 0,

@@ -75,7 +75,7 @@ struct Geometry {
   int tiles, steps, channels, filters, pixels, summed_images;
   int size[3], out_size[3], stride[3], padding[3], dilation[3];
   int loads[3];  // For each block of channels, along each side of the window.
-  bool is_matrix;
+  bool is_matrix, from_end;
   Divisor filter_tiles, per_group, across, down, slices, per_image;
   Divisor tiles_per_sum;  // The tiles of pixels whose moments belong together.
 
@@ -83,7 +83,8 @@ struct Geometry {
   __device__ __forceinline__ Origin origin_of(int tile) const {
     Origin o;
     int filter_tile;
-    const int index = o.index = filter_tiles.divide_small(tile, filter_tile);
+    const int index = o.index =
+        filter_tiles.divide_small(from_end ? max(tiles - 1 - tile, 0) : tile, filter_tile);
     o.group = per_group.divide_small(filter_tile, filter_tile);
     o.filter = filter_tile * S::kFilters;
     o.pixel = index * S::kPixels;
@@ -374,7 +375,8 @@ __device__ __forceinline__ void multiply(float (&sums)[N], uint32_t patch, uint3
   commit_products();
 }
 
-// With moments the grid is a multiple of the filters' tiles. Those of each image need rectangles.
+// With moments it walks forwards, and the grid is a multiple of the filters' tiles. Those of each
+// image need rectangles.
 template <class T, class S, class Product, int Resident, int Powers, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(kWarpgroup, Resident)
     general_conv_kernel(const __grid_constant__ Params<Prologue, Epilogue> p) {

@@ -67,6 +67,7 @@ class _Geometry(Struct):
     dilation: _Triple
     loads: _Triple
     is_matrix: Bool
+    from_end: Bool
     filter_tiles: Divisor
     per_group: Divisor
     across: Divisor
@@ -334,7 +335,8 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
         *(t.pixel_tiles * t.filter_tiles, t.patch_count * t.steps_per_patch),
         *(channels, filters // p.groups, images * per_image, 1 if p.sums_batch else images),
         *map(_triple, (p.x.shape[2:], p.out_shape[2:], p.stride)),
-        *(_triple(p.padding, 0), _triple(p.dilation), t.loads, _is_matrix(p)),
+        *(_triple(p.padding, 0), _triple(p.dilation), t.loads),
+        *(_is_matrix(p), p.from_end and not p.powers),
         *map(divisor, (t.filter_tiles, t.per_group, *t.grid_of_image[::-1], per_image)),
         divisor(t.tiles_per_sum),
     )
