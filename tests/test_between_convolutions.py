@@ -146,14 +146,16 @@ def group_and_instance_norm(self, x):
 
 
 @case(
-    *("conv + bias + batch norm + relu", "conv + bias + batch norm + relu", CAT, BIASED),
+    *(BIASED, FIRST, FIRST, CAT, BIASED),
     shape=(1, 8, 4, 6, 8),
     a=nn.Sequential(nn.Conv3d(8, 16, 3, 2, 1), nn.BatchNorm3d(16), nn.ReLU()),
     b=nn.Sequential(nn.ConvTranspose3d(16, 8, 3, 2, 1, 1), nn.BatchNorm3d(8), nn.ReLU()),
     c=nn.Conv3d(16, 2, 1),
+    d=nn.Conv3d(8, 8, 1),
 )
 def volumes_and_a_transposed_convolution(self, x):
-    return self.c(torch.cat([x, self.b(self.a(x))], 1))
+    skip = self.d(x)
+    return self.c(torch.cat([skip, self.b(self.a(skip))], 1))
 
 
 @case(
@@ -225,7 +227,9 @@ def run_frozen(name, dtype, device="cpu"):
         for ours, theirs, right in zip(tree_leaves(frozen(x)), eager, exact, strict=True):
             assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right)
     (plan,) = explain(frozen).plans
-    return [launch for launch in plan.launches if launch.operation != "copy"]
+    inner = [i for i, launch in enumerate(plan.launches) if launch.operation != "copy"]
+    assert inner == list(range(inner[0], inner[-1] + 1)), "a map is copied between two steps"
+    return plan.launches[inner[0] : inner[-1] + 1]
 
 
 def steps_of(launches):

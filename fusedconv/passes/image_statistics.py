@@ -41,7 +41,8 @@ def _normalising(
     moments, shape = _moments(x, 2, layers), x.spec.shape
     scale, shift = (_table((*shape[:2], *[1] * len(shape[2:])), torch.float32, x) for _ in "ab")
     op, operands = NormFactors(_pixels(x), groups, eps), (shift, x, scale)
-    apply = operators.call_of(torch.ops.aten.addcmul.default, operands)
+    # Said to have been recorded in y's layout, it has y follow x into any other.
+    apply = operators.call_of(torch.ops.aten.addcmul.default, (shift, y, scale))
     return [
         moments,
         Node(op, (moments.result, *affine), (scale, shift), layers),
