@@ -17,6 +17,7 @@ KERNELS = (
     "group_norm_kernels",
     "grouped_gradient",
     "hopper",
+    "hopper_slices",
     "layer_norm_kernel",
     "pointwise",
     "resizing_kernel",
