@@ -17,7 +17,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 from fusedconv import explain, fuse, unfuse
 from tests import test_freeze_faults as frozen_faults
-from tests.helpers import DOUBLE, jit_script, noise
+from tests.helpers import DOUBLE, assert_close, jit_script, noise
 from tests.models import Block, having, image
 from tests.test_fuse import assert_same_step, twins, two_blocks
 
@@ -232,3 +232,18 @@ def test_transformers_trainer(tmp_path):
     torch.testing.assert_close(*(model.state_dict() for model in models))
     report = explain(models[0])
     assert report.fused == report.total and all(plan.segments for plan in report.plans)
+
+
+@pytest.mark.parametrize("of_weight", [False, True])
+def test_the_gradient_by_a_returned_view_of_what_the_model_was_given(device, of_weight):
+    def forward(self, x):
+        view = self.conv2.weight.flatten(1) if of_weight else x[:, :, 1:]
+        y = self.first(x) * view.sum() if of_weight else self.first(view)
+        return self.conv(y), view
+
+    model, gradients = having(forward).to(device), []
+    for network in (fuse(copy.deepcopy(model)), model):
+        for _ in range(2):
+            y, view = network(torch.ones(2, 8, 6, 7, device=device).cumsum(3).requires_grad_())
+        gradients += torch.autograd.grad(y.square().sum(), view)
+    assert_close(*gradients, slack=20)

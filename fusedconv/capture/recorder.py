@@ -25,6 +25,7 @@ from fusedconv.graph.ops import Call
 from fusedconv.graph.values import Value
 
 _DIVERGED = "gets other answers from PyTorch at this size"
+_COMPUTES_ON_VIEW = "returns a view or a cast, and also computes on with it"
 
 
 class Recording(NamedTuple):
@@ -271,6 +272,10 @@ class Recorder:
                 self._returned_views |= {} if value is whole else {value: position}
         if value is whole:
             return source
+        # Made anew from an input or a weight, it would miss the gradients of its readers.
+        is_tracked = tensor.requires_grad and self._saves and whole not in graph.outputs
+        if is_tracked and any(value in node.inputs for node in graph.nodes):
+            raise Obstacle(_COMPUTES_ON_VIEW)
         return _view_step(source, whole, value, tensor.requires_grad)
 
     def _check_outputs(self) -> None:
@@ -284,7 +289,7 @@ class Recorder:
                     position, is_copy = returned[value.root]
                     # The passes would let its readers read what it was made from.
                     if is_copy or position in self._returned_views.values():
-                        raise Obstacle("returns a view or a cast, and also computes on with it")
+                        raise Obstacle(_COMPUTES_ON_VIEW)
                     graph.tapped.add(position)
             is_copy = type(node.op) is Call and node.op.name in ("_to_copy", "clone")
             returned |= {v.root: (pending[v], is_copy) for v in node.results if v in pending}
