@@ -20,6 +20,10 @@ class Group(NamedTuple):
     epilogue: Node | None
     moments: Node | None
 
+    @classmethod
+    def alone(cls, node: Node) -> "Group":
+        return cls(None, node, None, None)
+
     @property
     def nodes(self) -> list[Node]:
         return [node for node in self if node]

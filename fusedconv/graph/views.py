@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusedconv.graph.graph import Node
-from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.layout import dense_strides, same_order
 from fusedconv.graph.operators import call_of
 from fusedconv.graph.values import Value
 
@@ -34,5 +34,4 @@ def expanded(x: Value, shape: Sequence[int]) -> Node:
 
 
 def is_contiguous(x: Value) -> bool:
-    pairs = zip(*x.spec[:2], dense_strides(x.spec.shape, False), strict=True)
-    return all(size == 1 or stride == dense for size, stride, dense in pairs)
+    return same_order(*x.spec[:2], dense_strides(x.spec.shape, False))

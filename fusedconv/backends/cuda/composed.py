@@ -17,6 +17,7 @@ from fusedconv.backends.cuda.problems import problem_of
 from fusedconv.backends.fusions import FusionBuilder, prologue_of
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem, FusedConv, Fusion
 from fusedconv.graph.composite import Group
+from fusedconv.graph.layout import dense_strides
 from fusedconv.graph.values import TensorSpec, Value
 
 # With more, computing the borders of each tile again costs more than the expanded tensor does.
@@ -62,9 +63,8 @@ class ComposedConv(NamedTuple):
     def moments(self, gpu: Gpu, choice: Choice) -> TensorSpec:
         (images, channels), parts = self.p.out_shape[:2], self._ask(gpu, "moment_parts", choice)
         images = 1 if self.p.sums_batch else images
-        strides = images * parts * channels, parts * channels, channels, 1
         shape = self.p.powers, images, parts, channels
-        return TensorSpec(shape, strides, torch.float64, self.p.x.device)
+        return TensorSpec(shape, dense_strides(shape, False), torch.float64, self.p.x.device)
 
     def launch(self, gpu: Gpu, choice: Choice) -> Launch:
         return self._ask(gpu, "launch", choice)
@@ -145,7 +145,7 @@ def of_problem(gpu: Gpu, p: ConvProblem) -> tuple[ComposedConv | None, list[Any]
 
 def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     assert group.expansion is not None
-    first = of_group(Group(None, group.expansion, None, None), group.expansion.results)
+    first = of_group(Group.alone(group.expansion), group.expansion.results)
     second = of_group(group._replace(prologue=None), results)
     if not (first and second) or first.p.x.shape[1] > _MOST_CHANNELS_TO_EXPAND:
         return None

@@ -108,7 +108,7 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
     elif type(op) is ops.MaxPool and images.suits_pool(specs[0], op.window):
         yield images.pool_launcher(gpu, specs[0], op.window, any(node.results[1:]))
     elif isinstance(op, between.OPS) or (type(op) is ops.Call and op.name in operators.SAMPLINGS):
-        yield from _between(gpu, Group(None, node, None, None), node.results[:1])
+        yield from _between(gpu, Group.alone(node), node.results[:1])
     elif type(op) is ops.MaxPoolGrad and specs[1].dtype == torch.uint8:
         yield images.pool_gradient_launcher(gpu, node.result.spec, op.window)
     elif type(op) is ops.Folds:

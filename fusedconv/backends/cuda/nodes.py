@@ -56,7 +56,7 @@ def _tuned_kernel_for(node: Node) -> Kernel:
 
 def choose_parts(group: Group, stored: Callable[[Group], list[Value]]) -> tuple[Any, Group]:
     """Which neighbours a node's kernel takes in. See `passes.composition.Choose`."""
-    device, alone = group.core.result.spec.device, Group(None, group.core, None, None)
+    device, alone = group.core.result.spec.device, Group.alone(group.core)
     if not native.is_gpu(device):  # The reference gains nothing, but then runs what a GPU may.
         return None, group
     if type(group.core.op) is not ops.Conv:
@@ -146,7 +146,7 @@ def _kernel_of(node: Node, bound: Bound, choice: Any = None, time: float | None 
 
 
 def _between(node: Node, op: Any, tune: bool) -> Kernel | None:
-    bound = between.bind(_gpu(node), Group(None, node, None, None), node.results)
+    bound = between.bind(_gpu(node), Group.alone(node), node.results)
     return bound and _kernel_of(node, bound)
 
 

@@ -41,6 +41,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(number: int, unit: int) -> int:
+    return ceil_div(number, unit) * unit
+
+
 @functools.cache
 def _loaded(variant: Variant, gpu: Gpu) -> Any:
     try:

@@ -1,12 +1,8 @@
 """What the kernels that read a channels-last map eight channels at a time ask of it."""
 
-import torch
-
-from fusedconv.backends.cuda.kernels.fused_expression import LANES
+from fusedconv.backends.cuda.kernels.fused_expression import DTYPES, LANES
 from fusedconv.graph.layout import pitch_of
 from fusedconv.graph.values import TensorSpec
-
-DTYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 def is_readable(x: TensorSpec) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fusedconv.backends.cuda.jit.compiler import Capability
-from fusedconv.backends.cuda.jit.launch import ceil_div
+from fusedconv.backends.cuda.jit.launch import ceil_div, round_up
 from fusedconv.backends.filtered import BLOCK_ROWS
 
 _COLUMNS = 128  # Upsampled.
@@ -31,10 +31,6 @@ class FilterShape(NamedTuple):
     separable: bool
 
 
-def _round_up(value: int, step: int) -> int:
-    return ceil_div(value, step) * step
-
-
 class Tiling(NamedTuple):
     up: FilterShape
     down: FilterShape
@@ -48,7 +44,7 @@ class Tiling(NamedTuple):
 
     @property
     def _down_window(self) -> int:
-        return _round_up(7 * self.down.factor + self.down.columns, 16)
+        return round_up(7 * self.down.factor + self.down.columns, 16)
 
     @property
     def out_columns(self) -> int:
@@ -60,18 +56,18 @@ class Tiling(NamedTuple):
         halo_blocks = ceil_div(down.rows - 1, BLOCK_ROWS)
         blocks = self.out_rows * down.factor // BLOCK_ROWS + halo_blocks
         kinds, early = (2, 4) if up.factor == 4 else (1, 0)
-        up_rows, up_columns = _round_up(up.rows, up.factor), _round_up(up.columns, up.factor)
+        up_rows, up_columns = round_up(up.rows, up.factor), round_up(up.columns, up.factor)
         row_steps = ceil_div(early + (up_rows + 14) // up.factor + 1, 16)
         column_steps = ceil_div(early + (up_columns + 14) // up.factor + 2, 16)
         in_rows = (blocks - 1) * 16 // up.factor // 8 * 8 + 16 * row_steps
         in_columns = (_COLUMNS - 16) // up.factor // 8 * 8 + 16 * column_steps
         sizes = in_rows * (in_columns | 8), self.out_rows * (self.out_columns | 8)
-        planes = self.planes * (_round_up(max(sizes), 64) + 8)
+        planes = self.planes * (round_up(max(sizes), 64) + 8)
         middle_rows = self.out_rows if down.separable else blocks * BLOCK_ROWS
         if not self.tensor_cores:
-            taps = (1 if up.separable else up_columns) * _round_up(up.rows + up.factor - 1, 4)
-            down_taps = _round_up(down.rows + down.factor - 1, 4)
-            taps += (1 if down.separable else down.columns) * down_taps + _round_up(down.columns, 4)
+            taps = (1 if up.separable else up_columns) * round_up(up.rows + up.factor - 1, 4)
+            down_taps = round_up(down.rows + down.factor - 1, 4)
+            taps += (1 if down.separable else down.columns) * down_taps + round_up(down.columns, 4)
             return 4 * (taps + middle_rows * _COLUMNS + planes)
         left = (kinds if up.separable else up_rows) * column_steps
         left += down.factor + halo_blocks if down.separable else 1

@@ -16,7 +16,7 @@ from fusedconv.graph.values import TensorSpec
 
 LANES = 8
 PER_TENSOR, PER_CHANNEL, PER_IMAGE, PER_PIXEL = "kTensor", "kChannel", "kImage", "kPixel"
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SPACE = "fusedconv::fused::"
 
 
@@ -40,7 +40,7 @@ def _access(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
     moves = [size > 1 and stride != 0 for size, stride in zip(shape, strides, strict=True)]
     pitch: int | None = 0
     if not any(moves):
-        return Access(dtype, PER_TENSOR, 0, False) if dtype in _DTYPES else None
+        return Access(dtype, PER_TENSOR, 0, False) if dtype in DTYPES else None
     if any(moves[2:]):
         extent, pitch = PER_PIXEL, pitch_of(shape, strides)
     elif moves[0]:
@@ -48,14 +48,14 @@ def _access(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
     else:
         extent = PER_CHANNEL
     is_adjacent = shape[1] == 1 or strides[1] == 1
-    if pitch is None or pitch >= 2**31 or dtype not in _DTYPES or not is_adjacent:
+    if pitch is None or pitch >= 2**31 or dtype not in DTYPES or not is_adjacent:
         return None
     return Access(dtype, extent, pitch, shape[1] % LANES == pitch % LANES == 0)
 
 
 def _result(spec: TensorSpec) -> Access | None:
     pitch = pitch_of(*spec[:2])
-    if pitch is None or pitch >= 2**31 or spec.dtype not in _DTYPES:
+    if pitch is None or pitch >= 2**31 or spec.dtype not in DTYPES:
         return None
     return Access(spec.dtype, PER_PIXEL, pitch, spec.shape[1] % LANES == pitch % LANES == 0)
 

@@ -9,7 +9,7 @@ import torch
 
 from fusedconv.backends.cuda.jit.compiler import HOPPER, Variant, instance
 from fusedconv.backends.cuda.jit.emitter import emit
-from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div, round_up
 from fusedconv.backends.cuda.jit.structs import (
     Double,
     Int,
@@ -20,8 +20,8 @@ from fusedconv.backends.cuda.jit.structs import (
     make_struct,
     pointer,
 )
-from fusedconv.backends.cuda.kernels.feature_map import DTYPES, power_of_two_from
-from fusedconv.backends.cuda.kernels.fused_expression import LANES, bind
+from fusedconv.backends.cuda.kernels.feature_map import power_of_two_from
+from fusedconv.backends.cuda.kernels.fused_expression import DTYPES, LANES, bind
 from fusedconv.backends.problem import Fusion
 from fusedconv.graph.expression import OPERAND, Symbol
 from fusedconv.graph.layout import dense_strides, same_order
@@ -83,7 +83,7 @@ def mean_launch(gpu: Gpu, moments: TensorSpec, pixels: int, epilogue: Fusion) ->
 
 
 def _padded(count: int) -> int:
-    return 4 * ceil_div(count, 4)
+    return round_up(count, 4)
 
 
 def _shared_bytes(images: int, channels: int, hidden: int) -> int:

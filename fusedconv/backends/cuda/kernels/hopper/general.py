@@ -14,7 +14,7 @@ import torch
 
 from fusedconv.backends.cuda.choice import GENERAL, PATCH, Choice
 from fusedconv.backends.cuda.jit.compiler import HOPPER, Variant, instance
-from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div, round_up
 from fusedconv.backends.cuda.jit.structs import (
     Bool,
     Divisor,
@@ -79,10 +79,6 @@ class _Geometry(Struct):
 
 def _triple(sides: Sequence[int], slices: int = 1) -> tuple[int, ...]:
     return (slices, *sides)[-3:]
-
-
-def _rounded_up(number: int, unit: int) -> int:
-    return ceil_div(number, unit) * unit
 
 
 def _is_matrix(p: FusedConv) -> bool:
@@ -190,7 +186,7 @@ class _Tiling(NamedTuple):
 
     def shared_bytes(self, stages: int) -> int:
         patch, weights = (
-            _rounded_up(rows * self.depth * 2, _SWIZZLE_SPAN)
+            round_up(rows * self.depth * 2, _SWIZZLE_SPAN)
             for rows in (math.prod(self.patch), self.step_taps * self.filters)
         )
         patches = 1 + ceil_div(stages - 1, self.steps_per_patch)
@@ -238,7 +234,7 @@ class _Tiling(NamedTuple):
             shared / _SHARED_BYTES_PER_CLOCK,
             rows * max(self.depth * 2 / _L2_BYTES_PER_CLOCK, _CLOCKS_PER_LOADED_ROW),
         )
-        width = self.filters if self.filters <= 2 * LANES else _rounded_up(self.filters, 32)
+        width = self.filters if self.filters <= 2 * LANES else round_up(self.filters, 32)
         others = steps * _CLOCKS_PER_STEP + self.products * width / 16 * _CLOCKS_PER_ROUND
         turns = ceil_div(self.pixel_tiles * self.filter_tiles, gpu.multiprocessors)
         alone = max(busiest, steps * _LOAD_LATENCY / self.stages) + 2 * others
@@ -253,8 +249,8 @@ def _tiling(p: FusedConv, choice: Choice) -> _Tiling:
 def _tilings(gpu: Gpu, p: FusedConv) -> Iterator[_Tiling]:
     filters, channels = p.weight.shape[0] // p.groups, p.weight.shape[1]
     fewest = ceil_div(filters, _MOST_FILTERS)
-    widths = {_rounded_up(ceil_div(filters, fewest * n), 32) for n in (1, 2, 4)}
-    widths = {min(width, _rounded_up(filters, LANES)) for width in widths}
+    widths = {round_up(ceil_div(filters, fewest * n), 32) for n in (1, 2, 4)}
+    widths = {min(width, round_up(filters, LANES)) for width in widths}
     depths = [depth for depth in (64, 32, 16) if depth < 2 * channels or depth == 16]
     for width, products, depth in itertools.product(sorted(widths), (1, 2, 4), depths):
         runs, rectangles = (_Tiling(p, form, width, products, depth, 2) for form in (False, True))
