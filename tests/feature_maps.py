@@ -8,9 +8,9 @@ from fusedconv.backends.cuda.jit import compiler, nvrtc
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher
 from fusedconv.backends.cuda.kernels import fused_expression
 from fusedconv.backends.cuda.kernels.elementwise import addresses
-from fusedconv.backends.problem import Fusion
+from fusedconv.backends.problem import Fusion, unstored
 from fusedconv.graph.expression import NUMBER, OPERAND, Builder, Symbol
-from fusedconv.graph.ops import Pointwise
+from fusedconv.graph.ops import Pointwise, copying
 from fusedconv.graph.values import describe
 from tests.helpers import FLOAT, assert_close, noise
 from tests.test_compiled_kernels import compiled, spilled_bytes
@@ -46,7 +46,7 @@ class Fused:
     def __init__(self, shape, dtype, device="cpu", is_busy=False, margin=0, is_prologue=False):
         images, channels, *sides = shape
         self.operands, self.results = [], [feature_map(shape, dtype, device, margin)]
-        self.fusion = fused_expression.storing(describe(self.results[0]))
+        self.fusion = Fusion(copying(FLOAT), (), (describe(self.results[0]),))
         if is_busy:
             self.operands = [
                 noise(channels, dtype=dtype, device=device),
@@ -78,10 +78,48 @@ class Fused:
     def assert_stored(self, own):
         """Also that the channels beside each result are as they were."""
         for result, right in zip(self.results, self.expected(own), strict=True):
-            assert_close(result, right)
-            whole = result.new_empty(0).set_(result.untyped_storage())
-            result.fill_(_BESIDE)
-            assert (whole == _BESIDE).all()
+            assert_only_stored(result, right)
+
+
+class NormTerms:
+    """What a norm's gradient sums: g and g * (x - mean), where g is masked by bits and by bools."""
+
+    def __init__(self, shape, dtype, device="cpu", stores=True, margin=0):
+        images, channels, *sides = shape
+        self._blocked = noise(images, *sides, channels, device=device) > 0.5
+        weights = 2 ** torch.arange(8, device=device)
+        self.operands = [
+            (self._blocked.view(-1, 8) * weights).sum(1).to(torch.uint8),
+            noise(images, channels, *[1] * len(sides), device=device) > -1,
+            feature_map(shape, dtype, device, 8),
+            noise(channels, device=device),
+        ]
+        g = feature_map(shape, dtype, device, margin)
+        self.results, spec = [g] * stores, describe(g)
+        make, (own, bit, is_kept, x, mean) = Builder(), (Symbol(OPERAND, i) for i in range(5))
+        masked = make("where", bit, 0.0, make("mul", own, is_kept))
+        expression = make.expression(masked, make("mul", masked, make("sub", x, mean)))
+        op = Pointwise(expression, (), FLOAT, frozenset({4}), bits=frozenset({1}))
+        results = spec if stores else unstored(spec), unstored(spec)
+        self.fusion = Fusion(op, tuple(map(describe, self.operands)), results)
+        assert fused_expression.is_supported(self.fusion)
+
+    def assert_summed(self, own, moments):
+        _, is_kept, x, mean = self.operands
+        g = (own * is_kept).masked_fill(self._blocked.movedim(-1, 1), 0)
+        first = self.results[0].double() if self.results else g
+        terms = torch.stack([first, g * (x.double() - mean.view(is_kept.shape[1:]))]).flatten(3)
+        right = terms.sum(3)
+        assert_close(moments.sum(2), right.sum(1, True) if moments.shape[1] == 1 else right, FLOAT)
+        for result in self.results:
+            assert_only_stored(result, g)
+
+
+def assert_only_stored(result, right):
+    assert_close(result, right)
+    whole = result.new_empty(0).set_(result.untyped_storage())
+    result.fill_(_BESIDE)
+    assert (whole == _BESIDE).all()
 
 
 def assert_compile_without_spills(launches_on):

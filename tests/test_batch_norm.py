@@ -41,7 +41,7 @@ def forward(given, activation, momentum=0.0, keeps_slopes=False, is_deferred=Fal
 
 def backward(dy, x, statistics, slopes, activation):
     likes = x, statistics[0], statistics[0], x
-    return run_node(NormGrad(activation), (dy, x, statistics, slopes), likes)
+    return run_node(NormGrad(activation), (dy, x, statistics, slopes, None), likes)
 
 
 @pytest.mark.parametrize("act", ["relu", "leaky_relu", "relu6"])

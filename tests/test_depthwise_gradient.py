@@ -10,6 +10,7 @@ from fusedconv.backends.cuda.kernels import depthwise_gradient
 from fusedconv.backends.problem import Fusion
 from tests import fused_convs
 from tests.emulator import emulating
+from tests.feature_maps import NormTerms, run, unwritten
 from tests.fused_convs import BARE, GATED, H100, SILU, drawn, drawn_layer, spec, spoil
 from tests.helpers import BFLOAT, DOUBLE, FLOAT
 from tests.test_depthwise import layer, tiled
@@ -94,6 +95,23 @@ def test_several_tiles_in_the_other_order_and_on_the_oldest_gpu(capability):
         emulation.gpu = emulation.gpu._replace(multiprocessors=1)
         check(emulation, gradient((5, 40, 15, 18), 3, 2, 1), tiled(4, 4, 2))
     assert all(each.parameters.fixed.strips > each.grid[1] for each in emulation.launched)
+
+
+@pytest.mark.parametrize("stride, stores, sums_batch", [(1, True, True), (2, False, False)])
+def test_the_sums_of_a_norms_gradient(gpu_like, stride, stores, sums_batch):
+    bare, gpu, device = gradient((3, 40, 14, 19), 3, stride, 1), gpu_like.gpu, gpu_like.device
+    inputs = drawn(bare.x, device), *drawn_layer(bare, device)
+    own = expected_results(bare, *inputs)[0].to(device)
+    terms = NormTerms(bare.out_shape, bare.x.dtype, device, stores, margin=8)
+    p = bare._replace(epilogue=terms.fusion, powers=2, sums_batch=sums_batch)
+    choices = list(depthwise_gradient.choices(gpu, p))
+    assert choices
+    for choice in choices:
+        shape = 2, 1 if sums_batch else 3, depthwise_gradient.moment_parts(gpu, p, choice), 40
+        moments = unwritten(*shape, dtype=DOUBLE, device=device)
+        launch = depthwise_gradient.launch(gpu, p, choice)
+        run(gpu_like, launch, *inputs, *terms.operands, *terms.results, moments)
+        terms.assert_summed(own, moments)
 
 
 def test_what_it_cannot_take():

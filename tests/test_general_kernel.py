@@ -8,11 +8,19 @@ from fusedconv.backends.cuda.choice import GENERAL, PATCH, Choice
 from fusedconv.backends.cuda.jit.compiler import HOPPER
 from fusedconv.backends.cuda.jit.launch import Gpu
 from fusedconv.backends.cuda.kernels.hopper import general
-from fusedconv.backends.problem import FusedConv, Fusion
+from fusedconv.backends.problem import FusedConv, Fusion, is_stored
 from fusedconv.graph.expression import OPERAND, Builder, Symbol
 from fusedconv.graph.ops import Pointwise
 from fusedconv.graph.values import describe
-from tests.feature_maps import Fused, feature_map, plant_extremes, run, unwritten
+from tests.feature_maps import (
+    Fused,
+    NormTerms,
+    assert_only_stored,
+    feature_map,
+    plant_extremes,
+    run,
+    unwritten,
+)
 from tests.helpers import BFLOAT, DOUBLE, FLOAT, HALF, assert_close, needs_hopper, noise
 from tests.test_compiled_kernels import assert_all_compile
 
@@ -50,6 +58,7 @@ class Layer:
             x = F.layer_norm(x.double().movedim(1, -1), shape[1:2], eps=eps).movedim(-1, 1)
         if "per_image" in options:
             prologue, self.vectors, x = norm_and_relu(x, self.x, options["per_image"])
+        self.after_prologue = x
         pairs = list(zip(before, options.get("after", before), strict=True))[::-1]
         padded = F.pad(x.double().cpu(), [amount for pair in pairs for amount in pair])
         convolve = F.conv2d if sides == 2 else F.conv3d
@@ -160,6 +169,45 @@ def test_moments_of_a_whole_batch(gpu_like, kind):
     layer.check(gpu_like, tile(kind, 64, 1, 16))
 
 
+@pytest.mark.parametrize(
+    "side, groups, choice",
+    [
+        (1, 1, tile(GENERAL, 32, 2, 64)),
+        (3, 1, tile(PATCH, 32, 2, 32)),
+        (5, 1, tile(PATCH, 64, 1, 16)),
+        (3, 3, tile(PATCH, 16, 2, 16)),
+    ],
+)
+def test_a_prologues_result_is_stored_for_the_backward_pass(gpu_like, side, groups, choice):
+    options = {"per_image": False, "groups": groups, "margin": 8, "is_spoilt": True}
+    layer = Layer(gpu_like.device, (3, 72, 19, 21), 72, (side, side), **options)
+    kept = feature_map(layer.x.shape, HALF, gpu_like.device, 16)
+    prologue = layer.problem.prologue._replace(results=(describe(kept),))
+    p = layer.problem._replace(prologue=prologue, stores_prologue=True)
+    assert general.can_run(gpu_like.gpu, p, choice)
+    tensors = layer.x, layer.weight, *layer.vectors, kept, *layer.fused.results
+    run(gpu_like, general.launch(gpu_like.gpu, p, choice), *tensors)
+    assert_only_stored(kept, layer.after_prologue.double())
+    layer.fused.assert_stored(layer.sums)
+
+
+@pytest.mark.parametrize("stores", [False, True])
+@pytest.mark.parametrize(
+    "side, sums_batch, choice",
+    [(1, True, tile(GENERAL, 64, 2, 16)), (3, False, tile(PATCH, 32, 2, 16))],
+)
+def test_the_sums_of_a_norms_gradient(gpu_like, side, sums_batch, choice, stores):
+    layer, gpu = Layer(gpu_like.device, (3, 16, 23, 19), 72, (side, side)), gpu_like.gpu
+    terms = NormTerms(layer.sums.shape, HALF, gpu_like.device, stores, margin=8)
+    p = layer.problem._replace(epilogue=terms.fusion, powers=2, sums_batch=sums_batch)
+    assert general.can_run(gpu, p, choice)
+    shape = 2, 1 if sums_batch else 3, general.moment_parts(gpu, p, choice), 72
+    moments = unwritten(*shape, dtype=DOUBLE, device=gpu_like.device)
+    tensors = layer.x, layer.weight, *terms.operands, *terms.results, moments
+    run(gpu_like, general.launch(gpu, p, choice), *tensors)
+    terms.assert_summed(layer.sums, moments)
+
+
 @pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
 @pytest.mark.parametrize(
     "shape, filters, side, options",
@@ -169,13 +217,18 @@ def test_moments_of_a_whole_batch(gpu_like, kind):
         ((8, 416, 56, 56), 128, 1, {"per_image": False}),
         ((64, 96, 56, 56), 384, 1, {"per_image": False, "eps": 1e-6}),
         ((1, 128, 256, 256), 128, 3, {"per_image": True, "powers": 2}),
+        ((32, 64, 56, 56), 64, 3, {"powers": 2, "sums_batch": True, "has_pair": True}),
     ],
 )
 def test_the_tiles_for_large_layers_do_not_spill(shape, filters, side, options):
     gpu, small = Gpu(0, HOPPER, 132), (shape[0], shape[1], 2, 2)
     p = Layer("cpu", small, filters, (side, side), **options).problem
+    if options.get("has_pair"):
+        p = p._replace(epilogue=NormTerms(p.out_shape, HALF).fusion)
 
     def enlarged(spec):
+        if not is_stored(spec):
+            return spec._replace(shape=(*spec.shape[:2], *shape[2:]))
         is_map = spec.shape[2:] == (2, 2)
         like = torch.empty(shape[0], *shape[2:], spec.shape[1], device="meta") if is_map else None
         return describe(like.movedim(-1, 1))._replace(dtype=spec.dtype) if is_map else spec

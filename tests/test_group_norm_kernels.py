@@ -1,4 +1,4 @@
-"""Each image's moments, and a group norm's scale and shift from them, against float64."""
+"""Moments, and a group norm's small tables from them, against float64."""
 
 import math
 
@@ -7,9 +7,14 @@ import torch
 import torch.nn.functional as F
 
 from fusedconv.backends.cuda.kernels import group_norm
+from fusedconv.backends.cuda.kernels import moments as summing
+from fusedconv.backends.problem import Fusion, unstored
 from fusedconv.graph.moments import moment_parts
+from fusedconv.graph.ops import copying
 from fusedconv.graph.values import describe
 from tests.feature_maps import (
+    Fused,
+    NormTerms,
     assert_compile_without_spills,
     feature_map,
     plant_extremes,
@@ -19,20 +24,36 @@ from tests.feature_maps import (
 from tests.helpers import BFLOAT, DOUBLE, FLOAT, HALF, assert_close, noise
 
 
-def moments_of(gpu_like, x, powers, parts):
-    moments = unwritten(powers, len(x), parts, x.shape[1], dtype=DOUBLE, device=x.device)
-    assert group_norm.suits(describe(x))
-    launch = group_norm.moments_launch(gpu_like.gpu, describe(x), describe(moments))
-    run(gpu_like, launch, x, moments)
+def only_summed(x):
+    return Fusion(copying(FLOAT), (), (unstored(describe(x)),))
+
+
+def moments_of(gpu_like, x, powers, parts, terms=None, images=None):
+    shape = powers, images or len(x), parts, x.shape[1]
+    moments = unwritten(*shape, dtype=DOUBLE, device=x.device)
+    assert summing.suits(describe(x))
+    fusion, others = (
+        (terms.fusion, terms.operands + terms.results) if terms else (only_summed(x), [])
+    )
+    run(
+        gpu_like,
+        summing.launch(gpu_like.gpu, describe(x), fusion, describe(moments)),
+        x,
+        *others,
+        moments,
+    )
     return moments
 
 
-def factors_of(gpu_like, moments, pixels, groups, gamma=None, beta=None):
+def factors_of(gpu_like, moments, pixels, groups, gamma=None, beta=None, saves=False):
     _, images, _, channels = moments.shape
-    results = [unwritten(images, channels, dtype=FLOAT, device=moments.device) for _ in range(2)]
+    results = [
+        unwritten(images, channels, dtype=FLOAT, device=moments.device)
+        for _ in range(2 + 2 * saves)
+    ]
     affine = (None if each is None else describe(each) for each in (gamma, beta))
     launch = group_norm.factors_launch(
-        gpu_like.gpu, describe(moments), pixels, groups, 1e-5, *affine
+        gpu_like.gpu, describe(moments), pixels, groups, 1e-5, *affine, saves
     )
     run(gpu_like, launch, moments, gamma, beta, *results)
     return results
@@ -54,6 +75,25 @@ def test_the_moments_of_a_slice(gpu_like, dtype, shape, powers, parts):
     x = plant_extremes(feature_map(shape, dtype, gpu_like.device, 8))
     for power, sums in enumerate(moments_of(gpu_like, x, powers, parts), 1):
         assert_close(sums.sum(1), x.double().flatten(2).pow(power).sum(2), FLOAT)
+
+
+@pytest.mark.parametrize("dtype, shape", [(HALF, (3, 40, 19, 23)), (FLOAT, (2, 264, 5, 7))])
+def test_an_expression_is_summed_as_it_is_stored(gpu_like, dtype, shape):
+    x = plant_extremes(feature_map(shape, dtype, gpu_like.device, 8))
+    terms = Fused(shape, dtype, x.device, is_busy=True, margin=16)
+    for power, sums in enumerate(moments_of(gpu_like, x, 2, 3, terms), 1):
+        assert_close(sums.sum(1), terms.results[0].double().pow(power).sum((2, 3)), FLOAT)
+    terms.assert_stored(x.double())
+
+
+@pytest.mark.parametrize("images", [1, 3])
+@pytest.mark.parametrize(
+    "dtype, shape, stores", [(BFLOAT, (3, 24, 17, 21), True), (FLOAT, (3, 272, 3, 5), False)]
+)
+def test_a_pair_of_terms_over_each_image_or_the_batch(gpu_like, dtype, shape, stores, images):
+    dy = plant_extremes(feature_map(shape, dtype, gpu_like.device, 8))
+    terms = NormTerms(shape, dtype, dy.device, stores, margin=8)
+    terms.assert_summed(dy.double(), moments_of(gpu_like, dy, 2, 4, terms, images))
 
 
 @pytest.mark.parametrize("dtype", [HALF, FLOAT])
@@ -91,6 +131,30 @@ def test_the_scale_and_shift(gpu_like, images, channels, groups, parts, gamma_dt
     assert_close(x * scale[..., None, None] + shift[..., None, None], expected, FLOAT)
 
 
+@pytest.mark.parametrize(
+    "images, channels, groups, gamma_dtype",
+    [(3, 40, 40, None), (37, 24, 3, HALF), (2, 200, 2, FLOAT)],
+)
+def test_the_gradient_from_its_factors(gpu_like, images, channels, groups, gamma_dtype):
+    x, dy = (noise(images, channels, 5, dtype=DOUBLE, device=gpu_like.device) + 2 for _ in "ab")
+    gamma = gamma_dtype and noise(2 * channels, dtype=gamma_dtype, device=x.device)[::2]
+    moments = torch.stack([x.sum(2), x.square().sum(2)])[:, :, None]
+    scale, _, mean, inverse = factors_of(gpu_like, moments, 5, groups, gamma, saves=True)
+    sums = torch.stack([dy.sum(2), (dy * (x - mean[..., None])).sum(2)]).float()
+    shapes = mean.shape, mean.shape, (channels,), (channels,)
+    results = [unwritten(*shape, dtype=FLOAT, device=x.device) for shape in shapes]
+    described = describe(mean), 5, groups, gamma_dtype and describe(gamma)
+    launch = group_norm.gradient_factors_launch(gpu_like.gpu, *described)
+    run(gpu_like, launch, sums, mean, inverse, gamma, *results)
+
+    weight = x.new_ones(channels) if gamma is None else gamma.double()
+    leaves = [each.clone().requires_grad_() for each in (x, weight, weight)]
+    expected = torch.autograd.grad(F.group_norm(leaves[0], groups, *leaves[1:]), leaves, dy)
+    dx = scale[..., None] * dy + results[0][..., None] * x + results[1][..., None]
+    for ours, right in zip((dx, *results[2:]), expected, strict=True):
+        assert_close(ours, right, FLOAT)
+
+
 def test_parts_fill_a_gpu_and_are_few_in_a_large_batch():
     assert moment_parts((1, 128, 256, 256)) >= 132
     assert moment_parts((128, 96, 56, 56)) <= 4
@@ -101,14 +165,18 @@ def test_parts_fill_a_gpu_and_are_few_in_a_large_batch():
 def test_what_the_kernel_cannot_read_is_refused():
     x = feature_map((2, 16, 3, 3), HALF)
     for other in (x.contiguous(), x[:, :12], x.double(), x[:, :, 0, 0]):
-        assert not group_norm.suits(describe(other))
+        assert not summing.suits(describe(other))
 
 
-def test_both_kernels_compile():
+def test_they_compile():
     def launches_on(gpu):
         for dtype, powers in ((HALF, 1), (BFLOAT, 2), (FLOAT, 2)):
-            moments = describe(torch.empty(powers, 2, 1, 16, dtype=DOUBLE))
-            yield group_norm.moments_launch(gpu, describe(feature_map((2, 16, 9), dtype)), moments)
-        yield group_norm.factors_launch(gpu, moments, 9, 2, 1e-5, describe(noise(16).half()), None)
+            x, moments = feature_map((2, 16, 9), dtype), noise(powers, 2, 1, 16, dtype=DOUBLE)
+            fusions = [only_summed(x), Fused(x.shape, dtype, is_busy=True).fusion]
+            for fusion in fusions + [NormTerms(x.shape, dtype).fusion] * (powers == 2):
+                yield summing.launch(gpu, describe(x), fusion, describe(moments))
+        gamma = describe(noise(16).half())
+        yield group_norm.factors_launch(gpu, describe(moments), 9, 2, 1e-5, gamma, None)
+        yield group_norm.gradient_factors_launch(gpu, describe(noise(2, 16)), 9, 2, gamma)
 
     assert_compile_without_spills(launches_on)

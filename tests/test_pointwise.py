@@ -44,6 +44,7 @@ SIGNATURES = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", "clamp_min", "clamp_max"), "xx"),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or"), "xx"),
     **{name: "xxnn" for name in FORMULAS if name.endswith("_backward")},
+    "rounded_mul": "xx",
     "where": "xxx",
     "elu_backward": "xnnnx",
 }
@@ -84,6 +85,8 @@ def host_formulas(tmp_path_factory):
         #include <math.h>
         #define __device__
         #define __forceinline__ inline
+        #define __fmul_rn(a, b) ((a) * (b))
+        #define __dmul_rn __fmul_rn
         static double rsqrt(double x) { return 1 / sqrt(x); }
         #include "fusedconv/formulas.cuh"
         using namespace fusedconv;

@@ -1,20 +1,27 @@
-"""A training step on the kernels that take any epilogue, emulated or on a GPU."""
+"""The patterns of a training step: on the reference backend, on emulated kernels and on a GPU."""
 
+import contextlib
 import copy
+import functools
 import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.models.convnext import CNBlock
+from torchvision.models.resnet import Bottleneck
 
 from fusedconv import explain, fuse
+from fusedconv.backends.cuda.choice import APART, TORCH
 from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.tuning import timed
 from tests.emulator.tuning import OURS, tuning
 from tests.helpers import BFLOAT, needs_hopper, noise, relative_error
-
-pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
+from tests.test_fuse import twins
+from tests.test_fuse_steps import assert_same, siamese
 
 
 def unit(channels, filters, side, activation=nn.SiLU, **options):
@@ -42,16 +49,79 @@ class Neck(nn.Module):
         return self.last(y * self.gate(y.mean((2, 3))).sigmoid()[:, :, None, None])
 
 
+class Growing(nn.Module):
+    """Concatenates what it has saved, with a norm before each convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(8, 16, 3, padding=1, bias=False)
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), nn.Conv2d(width, 8, 1, bias=False))
+            for width in (16, 24, 32)
+        )
+
+    def forward(self, x):
+        parts = [self.first(x)]
+        for layer in self.layers:
+            parts.append(layer(torch.cat(parts, 1)))
+        return torch.cat(parts, 1)
+
+
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Conv2d(c, 32, 3, padding=1) for c in (8, 32, 32))
+        self.group, self.instance = nn.GroupNorm(4, 32), nn.InstanceNorm2d(32, affine=True)
+
+    def forward(self, x):
+        y = F.silu(self.group(self.a(x)))
+        return self.c(F.leaky_relu(self.instance(self.b(y)) + y))
+
+
+def bottlenecks():
+    shortcut = unit(32, 64, 1, nn.Identity)
+    blocks = Bottleneck(32, 16, downsample=shortcut), Bottleneck(64, 16)
+    return nn.Sequential(unit(8, 32, 3, nn.ReLU), *blocks, unit(64, 8, 1))
+
+
+def inverted_residual():
+    excite = torchvision.ops.SqueezeExcitation(48, 8, nn.SiLU)
+    return nn.Sequential(unit(8, 48, 1), unit(48, 48, 3, groups=48), excite, unit(48, 16, 1))
+
+
+SUMMED = "data gradient + norm terms + moments"
+# Each network, and some of the steps that it must have.
 NETWORKS = {
-    "neck": Neck,
-    "narrow": lambda: nn.Sequential(unit(8, 32, 3), Residual(unit(32, 24, 1), unit(24, 32, 3))),
-    "grouped": lambda: nn.Sequential(unit(8, 48, 1), Residual(unit(48, 48, 3, nn.GELU, groups=2))),
-    "depthwise": lambda: nn.Sequential(
-        unit(8, 24, 1, nn.Hardswish),
-        Residual(unit(24, 24, 5, groups=24)),
-        unit(24, 24, 3, groups=24, stride=2),
+    "neck": (Neck, ["batch norm + swish + upsample_nearest2d"]),
+    "narrow": (
+        lambda: nn.Sequential(unit(8, 32, 3), Residual(unit(32, 24, 1), unit(24, 32, 3))),
+        ["batch norm + swish + conv + moments", SUMMED],
+    ),
+    "grouped": (
+        lambda: nn.Sequential(unit(8, 48, 1), Residual(unit(48, 48, 3, nn.GELU, groups=2))),
+        [SUMMED],
+    ),
+    "depthwise": (
+        lambda: nn.Sequential(
+            unit(8, 24, 1, nn.Hardswish),
+            Residual(unit(24, 24, 5, groups=24)),
+            unit(24, 24, 3, groups=24, stride=2),
+        ),
+        [SUMMED],
+    ),
+    "bottlenecks": (bottlenecks, ["batch norm + relu + conv + moments", SUMMED]),
+    "growing": (Growing, ["batch norm + relu + conv", SUMMED]),
+    "group and instance norm": (Normed, ["conv + bias + moments", SUMMED, "norm gradient factors"]),
+    "squeeze-excite": (
+        inverted_residual,
+        ["batch norm + swish + moments", "data gradient + batch norm + swish + mul + moments"],
+    ),
+    "convnext": (
+        lambda: nn.Sequential(unit(8, 16, 1), CNBlock(16, 0.5, 0.0), CNBlock(16, 0.5, 0.0)),
+        ["conv + bias + gelu", "data gradient + gelu gradient + moments", "layer norm gradient"],
     ),
 }
+each_network = pytest.mark.parametrize("name", NETWORKS)
 
 
 def step(model, x, dtype):
@@ -61,34 +131,103 @@ def step(model, x, dtype):
     (y * torch.linspace(-1, 2, y.numel(), device=x.device).sin().view(y.shape)).sum().backward()
     variances = [each.running_var for each in model.modules() if type(each) is nn.BatchNorm2d]
     gradients = [parameter.grad.flatten() for parameter in model.parameters()]
-    return y, x.grad, torch.cat(gradients), torch.cat(variances)
+    return y, x.grad, torch.cat(gradients), torch.cat([x.new_ones(1), *variances])
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_hopper])]
-)
-def test_a_step_is_as_accurate_as_pytorchs(monkeypatch, device, name):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    model, x = NETWORKS[name]().to(device), noise(4, 8, 13, 18, device=device)
+def run_step(name, device, way):
+    """Its errors are at most 1.5 times those of PyTorch. Returns the launches."""
+    model, x = NETWORKS[name][0]().to(device), noise(4, 8, 13, 18, device=device)
     exact = step(copy.deepcopy(model).double(), x.double(), None)
     eager, fused = step(copy.deepcopy(model), x, BFLOAT), fuse(model)
-    with (
-        tuning(OURS)
-        if device == "cpu"
-        else forcing(lambda c: c.kind in timed.KINDS, lambda _: True)
-    ):
+    with way:
         ours = step(fused, x, BFLOAT)
     for mine, theirs, right in zip(ours, eager, exact, strict=True):
         assert relative_error(mine, right) <= 1.5 * relative_error(theirs, right)
-
     (plan,) = explain(fused).plans
-    steps = [each for each in plan.launches if each.operation in ("conv", "data gradient")]
+    return plan.launches
+
+
+def forced():
+    return forcing(lambda choice: choice.kind in timed.KINDS, lambda _: True)
+
+
+emulated = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC")
+on_hopper = pytest.param("cuda", marks=[pytest.mark.gpu, needs_hopper])
+
+
+@each_network
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=emulated), on_hopper])
+def test_our_kernels_run_a_step(monkeypatch, device, name):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    launches = run_step(name, device, tuning(OURS) if device == "cpu" else forced())
+    operations = [each.operation for each in launches]
+    assert device == "cuda" or set(NETWORKS[name][1]) <= set(operations), operations
+    pattern = "conv|data gradient|moments|norm|aten.(cat|upsample)"
+    steps = [each for each in launches if re.search(pattern, each.operation)]
     assert [each for each in steps if "PyTorch" in each.kernel or "cuDNN" in each.kernel] == []
-    assert not [each for each in plan.launches if each.operation.endswith("swish gradient")]
-    weights = [each.kernel for each in plan.launches if each.operation == "weight gradient"]
+    weights = [each.kernel for each in launches if each.operation == "weight gradient"]
     assert weights.count("grouped kernel") >= {"grouped": 1, "depthwise": 2}.get(name, 0)
-    moves = [each for each in plan.launches if re.search("aten.(cat|upsample)", each.operation)]
-    assert len(moves) == 4 * (name == "neck") and all(
-        "PyTorch" not in each.kernel for each in moves
-    )
+
+
+@emulated
+@each_network
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_other_gpus_have_our_kernels_between_convolutions(monkeypatch, name, is_tuned):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_tuned)
+    launches = run_step(name, "cpu", tuning((TORCH, APART), (8, 6)))
+    assert [
+        each for each in launches if "norm" in each.operation and "PyTorch" in each.kernel
+    ] == []
+
+
+@each_network
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_a_step_is_as_accurate_as_pytorchs(monkeypatch, device, name, is_tuned):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_tuned)
+    run_step(name, device, contextlib.nullcontext())
+
+
+def checkpointed(model, a, b):
+    return siamese(functools.partial(checkpoint, model, use_reentrant=False), a, b)
+
+
+def retained(model, a, _):
+    loss = model(a).sin().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return a.grad
+
+
+def penalised(model, a, _):
+    (slope,) = torch.autograd.grad(model(a).sin().sum(), a, create_graph=True)
+    slope.square().mean().backward()
+    return a.grad
+
+
+@each_network
+@pytest.mark.parametrize("scenario", [siamese, checkpointed, retained, penalised])
+def test_float64_gives_the_plain_models_gradients(name, scenario):
+    def on_even_sides(model, *images):
+        return scenario(model, *(x.detach()[..., :6].requires_grad_() for x in images))
+
+    assert_same(twins(NETWORKS[name][0](), "cpu"), on_even_sides, "cpu", steps=2)
+
+
+def test_what_only_a_product_would_save_is_computed_again():
+    fused = fuse(inverted_residual())
+    step(fused, noise(4, 8, 13, 18), BFLOAT)
+    forward = explain(fused).plans[0].graph.split("\n\n")[0]
+    # Each norm's input, and that of each convolution after one.
+    assert len(re.findall(r"\[4, 48, 13, 18\][^=:]* of the frame", forward)) == 4
+
+
+@emulated
+def test_explain_names_the_pass_after_a_convolution_that_is_not_tuned():
+    convs = (nn.Conv2d(8, 8, 3, bias=False) for _ in range(2))
+    fused = fuse(nn.Sequential(next(convs), nn.SiLU(), next(convs), nn.GroupNorm(2, 8), nn.Mish()))
+    with tuning((TORCH, APART), (8, 6)):
+        step(fused, noise(2, 8, 9, 9), BFLOAT)
+    assert [each.pattern for each in explain(fused).layers] == [
+        "conv + swish",
+        "conv + group norm + mish",
+    ]

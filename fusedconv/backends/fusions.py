@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from fusedconv.activations import IDENTITY, Activation
-from fusedconv.backends.problem import Fusion
+from fusedconv.backends.problem import Fusion, unstored
 from fusedconv.graph.composite import Group
-from fusedconv.graph.expression import NUMBER, OPERAND, TERM, Builder, Symbol
+from fusedconv.graph.expression import NUMBER, OPERAND, Builder, Symbol
 from fusedconv.graph.graph import Node
 from fusedconv.graph.ops import LayerNorm, Pointwise
 from fusedconv.graph.values import Value
@@ -22,8 +22,9 @@ class FusionBuilder(Builder):
         self._own, self._stored = own, stored
         self._made = {own: Symbol(OPERAND, 0)}
         self._operands: dict[tuple[Value, bool], Symbol] = {}
+        self._bits: set[int] = set()
         self._numbers: list[float] = []
-        self._is_double = own.spec.dtype == torch.float64
+        self._dtype, self._is_double = own.spec.dtype, own.spec.dtype == torch.float64
 
     @property
     def operands(self) -> list[Value]:
@@ -66,28 +67,36 @@ class FusionBuilder(Builder):
     def add_pointwise(self, node: Node) -> None:
         op = node.op
         assert type(op) is Pointwise
-        known: dict[str, list[Symbol]] = {
-            OPERAND: [self._read(v, i in op.per_channel) for i, v in enumerate(node.inputs)],
-            NUMBER: list(map(self._number, op.numbers)),
-            TERM: [],
-        }
-
-        def renamed(argument: Any) -> Any:
-            return known[argument.kind][argument.position] if type(argument) is Symbol else argument
-
-        for operator, arguments in op.expression.terms:
-            known[TERM].append(self(operator, *map(renamed, arguments)))
-        self._made |= zip(node.results, map(renamed, op.expression.results), strict=True)
+        operands = [self._read(v, i in op.per_channel) for i, v in enumerate(node.inputs)]
+        results = self.inline(op.expression, operands, list(map(self._number, op.numbers)))
+        self._made |= zip(node.results, results, strict=True)
+        self._bits.update(operands[i].position for i in op.bits)
         self._is_double |= op.precision == torch.float64
 
-    def fusion(self, results: Sequence[Value]) -> Fusion:
+    def fusion(self, results: Sequence[Value], summed: Sequence[Value] = ()) -> Fusion:
+        """The `summed` values come first, and are stored only if they are among the `results`."""
+        others = [value for value in results if value not in summed[:1]]
+        specs = [
+            v.spec if i == 0 and v in results else unstored(v.spec._replace(dtype=self._dtype))
+            for i, v in enumerate(summed)
+        ]
+        symbols = [self._made.get(value) or self._read(value) for value in (*summed, *others)]
         op = Pointwise(
-            self.expression(*(self._made[value] for value in results)),
+            self.expression(*symbols),
             tuple(self._numbers),
             torch.float64 if self._is_double else torch.float32,
             frozenset(s.position for (_, is_vector), s in self._operands.items() if is_vector),
+            bits=frozenset(self._bits),
         )
-        return Fusion(op, *(tuple(v.spec for v in values) for values in (self.operands, results)))
+        operands = tuple(value.spec for value in self.operands)
+        return Fusion(op, operands, (*specs, *(value.spec for value in others)))
+
+
+def in_order(results: Sequence[Value], moments: Node | None) -> list[Value]:
+    """As a kernel takes their addresses: what is summed first, and the sums last."""
+    if moments is None:
+        return [*results]
+    return sorted(results, key=lambda v: (v is moments.result) - (v is moments.inputs[0]))
 
 
 def prologue_of(group: Group) -> tuple[Fusion | None, list[Value]]:

@@ -47,7 +47,7 @@ def _activation_grad(op: ops.ActivationGrad, operands: list[Any], places: list[A
 
 
 def _norm_grad(op: ops.NormGrad, operands: list[Any], places: list[Any]) -> Any:
-    dy, x, statistics, saved = operands
+    dy, x, statistics, saved, sums = operands
     mean, inverse, scale, shift = (reference.along(row, 1, 4) for row in statistics)
     g, count = dy.to(statistics.dtype, copy=True), x.numel() // x.shape[1]
     if saved is not None:
@@ -56,7 +56,11 @@ def _norm_grad(op: ops.NormGrad, operands: list[Any], places: list[Any]) -> Any:
         z = nodes.before_activation(x, shift, scale, None)
         g = reference.bias_act_grad(g, z, None, 1, op.activation)
     normal = (x - mean) * inverse
-    dgamma, dbeta = reference.sum_except(g * normal, 1), reference.sum_except(g, 1)
+    if sums is None:
+        dgamma, dbeta = reference.sum_except(g * normal, 1), reference.sum_except(g, 1)
+    else:
+        dbeta, products = sums.sum((1, 2)).to(g.dtype)
+        dgamma = products * statistics[1]
     centre = (reference.along(dbeta, 1, 4) + normal * reference.along(dgamma, 1, 4)) / count
     return (g - centre) * scale, dgamma, dbeta, g
 
@@ -80,6 +84,8 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
 
 def kernel_for(node: Node) -> Kernel:
     """For a node of either pass."""
+    if type(node.op) is ops.Composite:
+        return nodes.apart(node, kernel_for)
     if (function := _FUNCTIONS.get(type(node.op))) is None:
         return nodes.kernel_for(node)
     return Kernel(functools.partial(function, node.op), needs_places=True)

@@ -16,7 +16,6 @@ from fusedconv.graph.operators import with_out
 from fusedconv.graph.ops import (
     FOLD_TERM,
     Call,
-    Composite,
     Concatenation,
     Conv,
     Copy,
@@ -45,6 +44,7 @@ class Kernel(NamedTuple):
     microseconds: float | None = None
     needs_places: bool = False
     scratch_bytes: int = 0  # What it allocates while it runs, as far as that is known.
+    moments: TensorSpec | None = None  # The sums that it can give a live norm.
 
 
 def _call(op: Call, operands: list[Any], places: list[Any]) -> Any:
@@ -208,8 +208,6 @@ def kernel_for(node: Node) -> Kernel:
         return Kernel(_copy, needs_places=True)
     if type(op) is Concatenation:
         return Kernel(lambda _, places: places, "none: its parts are written in place")
-    if type(op) is Composite:
-        return apart(node, kernel_for)
     if type(op) in _WITH_PLACES:
         return Kernel(functools.partial(_WITH_PLACES[type(op)], op), needs_places=True)
     spec, rank = node.result.spec, len(node.result.spec.shape)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.backends import reference
+from fusedconv.backends import reference, slopes
 from fusedconv.graph.expression import NUMBER, OPERAND, TERM, Expression, Symbol
 from fusedconv.graph.ops import Pointwise
 
@@ -23,6 +23,7 @@ def _where(mask: Tensor, *sides: Any) -> Tensor:
 # Where `aten` has no such name, takes no number in first place, or has further arguments.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow")},
+    "rounded_mul": operator.mul,
     "div": operator.truediv,
     "where": _where,
     "as_float16": Tensor.half,
@@ -52,10 +53,11 @@ def evaluate(
 
 
 def run(op: Pointwise, operands: list[Any], places: list[Any]) -> list[Any]:
-    given = [
-        reference.along(x, 1, places[0].dim()) if i in op.per_channel else x
-        for i, x in enumerate(operands)
-    ]
+    given = list(operands)
+    for i in op.per_channel:
+        given[i] = reference.along(given[i], 1, places[0].dim())
+    for i in op.bits:
+        given[i] = slopes.blocked(given[i], places[0].shape)
     results = evaluate(op.expression, given, op.numbers, op.precision)
     # The first place may be an operand's, which another result may be.
     for place, result in reversed(list(zip(places, results, strict=True))):

@@ -149,12 +149,26 @@ class JoinedProblem:
 class Fusion(NamedTuple):
     """A prologue or an epilogue. The kernel's own value comes before the `operands`.
 
-    A prologue has one result, which is never stored.
+    A prologue has one result. An epilogue's first may be summed. With two powers, a second result
+    that is `unstored` is then summed in place of the first one's square.
     """
 
     op: Pointwise
     operands: tuple[TensorSpec, ...]
     results: tuple[TensorSpec, ...]
+
+    @property
+    def has_pair(self) -> bool:
+        return len(self.results) > 1 and not is_stored(self.results[1])
+
+
+def unstored(spec: TensorSpec) -> TensorSpec:
+    """Stands for a result that is only summed, and takes no address."""
+    return spec._replace(strides=(0,) * len(spec.shape))
+
+
+def is_stored(spec: TensorSpec) -> bool:
+    return any(spec.strides)
 
 
 class FusedConv(NamedTuple):
@@ -162,8 +176,8 @@ class FusedConv(NamedTuple):
 
     The weight is dense and channels-last. The results' size says how much padding comes after x.
     A data gradient's x is the incoming gradient, and its other fields are the forward layer's.
-    A kernel takes the addresses of x, the weight, the prologue's operands, the epilogue's, its
-    results, and the moments.
+    A kernel takes the addresses of x, the weight, the prologue's operands, the epilogue's, the
+    prologue's result if it stores that, the epilogue's results, and the moments.
     """
 
     x: TensorSpec
@@ -180,6 +194,7 @@ class FusedConv(NamedTuple):
     sums_batch: bool = False  # The whole batch counts as one image there, as for a batch norm.
     eps: float | None = None  # With one, each pixel is normalised before the prologue.
     from_end: bool = False
+    stores_prologue: bool = False
 
     @property
     def out_shape(self) -> tuple[int, ...]:

@@ -51,3 +51,9 @@ def apply(dy: Tensor, activation: Activation, slopes: Tensor, y: Tensor) -> Tens
     if leaks:
         passed.copy_(torch.where(leaks[0], passed * activation.alpha, passed))
     return passed.masked_fill_(blocks, 0)
+
+
+def blocked(slopes: Tensor, shape: torch.Size) -> Tensor:
+    """1 where the gradient is blocked, for slopes of one bit and a channels-last map."""
+    images, channels, *sides = shape
+    return (slopes[:, None] >> _shifts(slopes) & 1).view(images, *sides, channels).movedim(-1, 1)

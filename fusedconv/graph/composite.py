@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedconv.graph.graph import Node
-from fusedconv.graph.ops import Composite, Conv, Moments, Part, Pointwise
+from fusedconv.graph.ops import Composite, Conv, DataGrad, Moments, Part, Pointwise
 from fusedconv.graph.values import Value
 
 
@@ -12,7 +12,7 @@ class Group(NamedTuple):
     """A node with the neighbours that its kernel could take in, in their order.
 
     The prologue is elementwise, a layer norm before a 1x1 convolution, or the 1x1 convolution that
-    expands a depthwise one's input.
+    expands a depthwise one's input. `Moments` are the core if only an elementwise node joins them.
     """
 
     prologue: Node | None
@@ -31,6 +31,14 @@ class Group(NamedTuple):
     @property
     def expansion(self) -> Node | None:
         return self.prologue if self.prologue and type(self.prologue.op) is Conv else None
+
+    @property
+    def is_convolution(self) -> bool:
+        return type(self.core.op) in (Conv, DataGrad)
+
+    @property
+    def sums_batch(self) -> bool:
+        return self.moments is not None and self.moments.op == Moments(over_batch=True)
 
     @property
     def x(self) -> Value:
@@ -76,5 +84,5 @@ def group_of(nodes: Sequence[Node]) -> Group:
 def maps_read_by(node: Node) -> list[Value]:
     """The operands of a `Pointwise` node that have a value for each element."""
     assert type(node.op) is Pointwise
-    shape, vectors = node.result.spec.shape, node.op.per_channel
-    return [v for i, v in enumerate(node.inputs) if v.spec.shape == shape and i not in vectors]
+    shape, others = node.result.spec.shape, node.op.per_channel | node.op.bits
+    return [v for i, v in enumerate(node.inputs) if v.spec.shape == shape and i not in others]

@@ -1,6 +1,7 @@
 """Elementwise arithmetic as plain data: what a kernel computes from one element of each operand."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fusedconv.activations import SELU_ALPHA, SELU_SCALE, Kind
 
@@ -10,6 +11,7 @@ FORMULAS = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
+    "rounded_mul": "rounded_product({0}, {1})",
     "div": "{0} / {1}",
     "neg": "-{0}",
     "abs": "fabs({0})",
@@ -103,6 +105,20 @@ class Builder:
 
     def expression(self, *results: Symbol) -> Expression:
         return Expression(tuple(self._terms), results)
+
+    def inline(
+        self, expression: Expression, operands: Sequence[Symbol], numbers: Sequence[Symbol]
+    ) -> tuple[Symbol, ...]:
+        """Adds another expression's terms, and returns its results."""
+        terms: list[Symbol] = []
+        known = {OPERAND: operands, NUMBER: numbers, TERM: terms}
+
+        def renamed(argument: Any) -> Any:
+            return known[argument.kind][argument.position] if type(argument) is Symbol else argument
+
+        for operator, arguments in expression.terms:
+            terms.append(self(operator, *map(renamed, arguments)))
+        return tuple(map(renamed, expression.results))
 
     def activation(self, kind: Kind, x: Symbol, alpha: Symbol | None) -> Symbol:
         """Only a leaky ReLU needs `alpha`."""

@@ -95,6 +95,10 @@ class Graph:
                 pinned.update(node.written or [node.inputs[0].root])
         return pinned
 
+    def tapped_roots(self) -> set[Value]:
+        """A node that read another value in place of one of these would miss its gradient."""
+        return {self.outputs[position].root for position in self.tapped}
+
     def copy(self, outputs: list[Value]) -> "Graph":
         """A recorded graph with other outputs, which passes may change without harm to this one."""
         twins: dict[Any, Any] = {value: value for value in (None, *self.inputs, *self.weights)}

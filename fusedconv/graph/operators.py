@@ -85,6 +85,13 @@ def _is_pointwise(target: Any) -> bool:
     return is_tagged or name in _ACTIVATIONS or name in ("hardsigmoid", "mish", "_prelu_kernel")
 
 
+def is_copy(op: Any, inputs: Sequence[Value], results: Sequence[Value]) -> bool:
+    """Whether it only changes a tensor's dtype or layout."""
+    is_named = type(op) is Call and op.name in ("_to_copy", "clone")
+    is_local = is_named and inputs[0].spec.device == results[0].spec.device
+    return is_local and not op.kwargs.get("pin_memory")
+
+
 def activation_of(op: Any) -> Activation | None:
     if type(op) is not Call or op.name not in _ACTIVATIONS or not is_pointwise(op):
         return None

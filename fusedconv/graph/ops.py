@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedconv.activations import IDENTITY, Activation
+from fusedconv.activations import IDENTITY, RELU, Activation
 from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.values import TensorSpec
 
@@ -147,6 +147,27 @@ class LiveNorm(NamedTuple):
         return " + ".join(self.absorbed)
 
 
+def needs_slopes(activation: Activation, residual: Any) -> bool:
+    """Whether a live norm's gradient does. Otherwise the activation's input follows from x."""
+    is_implied = activation == IDENTITY or activation.kind.smooth
+    return not (is_implied or (activation == RELU and not residual))
+
+
+class GroupNorm(NamedTuple):
+    """(x, gamma, beta, residual) -> y, and the results of `NormFactors`.
+
+    A group or instance norm in training, until it has been differentiated.
+    """
+
+    groups: int
+    eps: float
+    activation: Activation = IDENTITY
+    absorbed: tuple[str, ...] = ("group norm",)
+
+    def __str__(self) -> str:
+        return " + ".join(self.absorbed)
+
+
 class Epilogue(NamedTuple):
     """(x, bias, scale, residual) -> (y, slopes): what `Conv` does after its sum, by itself."""
 
@@ -160,7 +181,8 @@ class Epilogue(NamedTuple):
 class Pointwise(NamedTuple):
     """Operands -> results of one shape and order, each element by the same expression.
 
-    Operands broadcast as in PyTorch, except those with one value `per_channel`.
+    Operands broadcast as in PyTorch, except those with one value `per_channel`. Those in `bits`
+    are slopes of one bit for each element of a channels-last map.
     """
 
     expression: Expression
@@ -168,6 +190,7 @@ class Pointwise(NamedTuple):
     precision: torch.dtype  # Of the arithmetic.
     per_channel: frozenset[int] = frozenset()
     absorbed: tuple[str, ...] = ()
+    bits: frozenset[int] = frozenset()
 
     def broadcast(self, position: int, spec: TensorSpec, rank: int) -> tuple[int, ...]:
         """An operand's stride along each dimension of the results."""
@@ -206,14 +229,20 @@ class Moments(NamedTuple):
     """(x,) -> for each image and channel, the sum of x and maybe of its square.
 
     That is float64 of the shape (powers, images, parts, channels), yet to be summed over the parts.
+    With a second input, the second sum is of that. A sum `over_batch` has one image.
     """
+
+    over_batch: bool = False
 
     def __str__(self) -> str:
         return "moments"
 
 
 class NormFactors(NamedTuple):
-    """(moments, gamma, beta) -> each image's scale and shift for a group or instance norm."""
+    """(moments, gamma, beta) -> each image's scale and shift for a group or instance norm.
+
+    For its gradient there are two more results: the mean and the inverse deviation.
+    """
 
     pixels: int
     groups: int
@@ -224,7 +253,7 @@ class NormFactors(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """(moments,) -> the average over each image."""
+    """(moments,) -> the average over each image. A second power's come after the first's."""
 
     pixels: int
 
@@ -363,15 +392,39 @@ class ActivationGrad(NamedTuple):
 
 
 class NormGrad(NamedTuple):
-    """(dy, x, statistics, slopes) -> the gradients of x, gamma, beta and the residual.
+    """(dy, x, statistics, slopes, sums) -> the gradients of x, gamma, beta and the residual.
 
-    Without a residual, a ReLU or a smooth activation needs no slopes: its input follows from x.
+    With g the gradient before the activation, the sums are the `Moments` of g and of
+    g * (x - mean), if an earlier node has taken them.
     """
 
     activation: Activation
 
     def __str__(self) -> str:
         return "batch norm gradient"
+
+
+class GradientFactors(NamedTuple):
+    """(sums, mean, inverse deviation, gamma) -> a factor, a constant, dgamma and dbeta.
+
+    For a group norm, with g the gradient before its activation. The sums are those of g for each
+    image, and then of g * (x - mean). Its input's gradient is scale * g + factor * x + constant.
+    """
+
+    pixels: int
+    groups: int
+
+    def __str__(self) -> str:
+        return "norm gradient factors"
+
+
+class LayerNormGrad(NamedTuple):
+    """(dy, x, gamma) -> dx, and moments whose two images add up to dgamma and dbeta."""
+
+    eps: float
+
+    def __str__(self) -> str:
+        return "layer norm gradient"
 
 
 class MaxPoolGrad(NamedTuple):
@@ -394,5 +447,5 @@ def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
 
 Forward = Call | Copy | Draw | Conv | Norm | LiveNorm | Epilogue | MaxPool | Fold | Folds | Joined
 Backward = DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad
-Inference = Concatenation | Moments | NormFactors | Mean | Excite | LayerNorm | Composite
-Op = Forward | Backward | Inference | Pointwise
+Norms = GroupNorm | Moments | NormFactors | GradientFactors | LayerNorm | LayerNormGrad
+Op = Forward | Backward | Norms | Pointwise | Concatenation | Mean | Excite | Composite

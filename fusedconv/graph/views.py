@@ -8,7 +8,7 @@ import torch
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import dense_strides, same_order
 from fusedconv.graph.operators import call_of
-from fusedconv.graph.values import Value
+from fusedconv.graph.values import TensorSpec, Value
 
 
 def _view(target: Any, x: Value, argument: Any, shape: Any, strides: Any) -> Node:
@@ -31,6 +31,20 @@ def expanded(x: Value, shape: Sequence[int]) -> Node:
     pairs = zip(*x.spec[:2], shape, strict=True)
     strides = [stride if size == wanted else 0 for size, stride, wanted in pairs]
     return _view(torch.ops.aten.expand.default, x, shape, shape, strides)
+
+
+def narrowed(x: Value, dim: int, start: int, size: int) -> Node:
+    shape = *x.spec.shape[:dim], size, *x.spec.shape[dim + 1 :]
+    op = call_of(torch.ops.aten.slice.Tensor, (x,), dim, start, start + size, is_view=True)
+    offset = x.offset + start * x.spec.strides[dim]
+    return Node(op, (x,), (Value(x.spec._replace(shape=shape), x.root, offset),))
+
+
+def row(table: Value, index: int) -> Node:
+    shape, strides, *others = table.spec
+    op = call_of(torch.ops.aten.select.int, (table,), 0, index, is_view=True)
+    spec = TensorSpec(shape[1:], strides[1:], *others)  # type: ignore[arg-type]
+    return Node(op, (table,), (Value(spec, table.root, table.offset + index * strides[0]),))
 
 
 def is_contiguous(x: Value) -> bool:

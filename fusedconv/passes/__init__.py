@@ -12,7 +12,7 @@ from fusedconv.passes.directions import alternate_directions
 from fusedconv.passes.fusion import MayFold, fuse
 from fusedconv.passes.image_statistics import use_moments
 from fusedconv.passes.joining import Choose, join_neighbours, joinable
-from fusedconv.passes.layouts import choose_layouts
+from fusedconv.passes.layouts import choose_layouts, converts
 from fusedconv.passes.permutes import remove_permutes
 from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.precision import narrow
@@ -33,8 +33,9 @@ def simplify(graph: Graph, channels_last: bool, may_fold: MayFold) -> Graph:
     """The passes that inference and training have in common. `training.py` goes on from here."""
     graph = recognise(remove_writes(remove_dead_code(graph)))
     graph = remove_dead_code(narrow(graph))
-    if not graph.differentiated:
-        graph = _if_changed(use_moments, _if_changed(remove_permutes, graph))
+    graph = _if_changed(remove_permutes, graph)
+    if not graph.differentiated or converts(graph, channels_last):
+        graph = _if_changed(use_moments, graph)
     graph = distribute_norms(graph)
     return remove_dead_code(choose_layouts(fuse(graph, may_fold), channels_last))
 
@@ -51,7 +52,7 @@ def for_inference(
     """`foresee` is shown the graph, and what could be joined in it, before any kernel is chosen."""
     promised = [value.spec for value in graph.outputs]
     graph = hoist_folds(simplify(graph, channels_last, may_fold))
-    graph = alternate_directions(write_slices(fuse_pointwise(graph, is_inference=True)))
+    graph = alternate_directions(write_slices(fuse_pointwise(graph)))
     foresee(graph, groups := joinable(graph), composition.composable(graph))
     graph = composition.compose_kernels(join_neighbours(graph, groups, choose_joins), choose_parts)
     graph = separate_boundaries(share_norms_work(graph, moments_of), promised, replays=True)

@@ -135,6 +135,6 @@ def place(graphs: list[Graph]) -> int:
         for value in (*graph.received, *graph.producers()):
             if buffer := buffers.get(value):
                 offsets = graph.frame_offsets if buffer in in_frame else graph.offsets
-                channel = graph.slices[value][1] if buffer.has_slices else 0
+                channel = graph.slices[value][1] if value in graph.slices else 0
                 offsets[value] = buffer.offset + channel * value.spec.dtype.itemsize
     return frame_bytes

@@ -68,12 +68,12 @@ class _Fuser:
     def norm(self, node: Node) -> None:
         """A shortcut's norm borrows the slopes of the norm that added it."""
         op: Any = node.op
-        dy, x, statistics, _ = node.inputs
+        dy, x, statistics, *_ = node.inputs
         main = self._maker(dy, ops.NormGrad)
         if main and main.results[3] is dy and op.activation == IDENTITY:
-            theirs, _, _, slopes = main.inputs
+            theirs, _, _, slopes, _ = main.inputs
             if x.spec == theirs.spec and theirs.root not in self._pinned:
-                node.op, node.inputs = main.op, (theirs, x, statistics, slopes)
+                node.op, node.inputs = main.op, (theirs, x, statistics, slopes, None)
                 main.results = *main.results[:3], None
                 self._users[theirs].append(node)
 

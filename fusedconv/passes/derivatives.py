@@ -12,7 +12,9 @@ from fusedconv.activations import IDENTITY, RELU, Activation
 from fusedconv.graph import operators, ops, views
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_spec, dense_strides, same_order
+from fusedconv.graph.moments import layer_norm_sums, table
 from fusedconv.graph.values import TensorSpec, Value
+from fusedconv.passes.norms import group_norm_gradient
 from fusedconv.passes.statistics import statistics_of
 
 # Takes a node, whether each input needs a gradient, and the gradients of its results. Returns a
@@ -21,14 +23,6 @@ from fusedconv.passes.statistics import statistics_of
 Record = Callable[[Node, Sequence[bool], Sequence[Any]], tuple[Graph, list[Any], list[Any]]]
 Gradients = Sequence[Value | None]
 _MOST_TAPS = 256  # A maximum's place in its window is saved in one byte.
-
-
-def _sums(like: TensorSpec, shape: tuple[int, ...]) -> Value:
-    """One for each channel."""
-    strides = torch.empty(shape, device="meta").stride()
-    return Value(
-        TensorSpec(shape, strides, torch.promote_types(like.dtype, torch.float32), like.device)
-    )
 
 
 def _saved(node: Node, position: int, spec: TensorSpec) -> Value:
@@ -122,7 +116,7 @@ class Derivation:
             (unpooled,) = self._max_pool(pooled, pooled.op, dpooled, [True])  # type: ignore[arg-type]
             return unpooled, dsums, unpooled  # type: ignore[return-value]
         dsum = dy.like() if gate or mask or scale else None
-        dbias = _sums(dy.spec, bias.spec.shape) if bias in self._active else None
+        dbias = table(bias.spec.shape, dy) if bias in self._active else None
         dresidual = dy.like() if scale else None
         if dsum or dbias:
             self.emit(ops.EpilogueGrad(), (dy, gate, mask, scale), dsum, dbias, dresidual)
@@ -159,14 +153,26 @@ class Derivation:
 
     def _live_norm(self, node: Node, op: ops.LiveNorm, dy: Value, needs: list[bool]) -> Gradients:
         given, activation = ops.NormInputs(*node.inputs), op.activation
-        is_implied = activation == IDENTITY or activation.kind.smooth
-        is_implied = is_implied or (activation == RELU and not given.residual)
-        saved = statistics_of(node), None if is_implied else _slopes(node, 2, activation)
+        has_slopes = ops.needs_slopes(activation, given.residual)
+        saved = statistics_of(node), _slopes(node, 2, activation) if has_slopes else None
         dy, x = self._like_result(node, dy), given.x
-        vectors = (_sums(x.spec, x.spec.shape[1:2]) for _ in range(2))
+        vectors = (table(x.spec.shape[1:2], x) for _ in range(2))
         results = x.like(), *vectors, None if activation == IDENTITY else x.like()
-        *found, dresidual = self.emit(ops.NormGrad(activation), (dy, x, *saved), *results)
+        *found, dresidual = self.emit(ops.NormGrad(activation), (dy, x, *saved, None), *results)
         return ops.NormInputs(found[0], found[1], found[2], None, None, residual=dresidual or dy)
+
+    def _group_norm(self, node: Node, op: ops.GroupNorm, dy: Value, needs: list[bool]) -> Gradients:
+        nodes, gradients = group_norm_gradient(node, self._like_result(node, dy))
+        self.nodes += nodes
+        return gradients
+
+    def _layer_norm(self, node: Node, op: ops.LayerNorm, dy: Value, needs: list[bool]) -> Gradients:
+        x, gamma, _ = node.inputs
+        inputs = self._like_result(node, dy), x, gamma
+        dx, parts = self.emit(ops.LayerNormGrad(op.eps), inputs, x.like(), layer_norm_sums(x))
+        sums = self.emit(ops.Mean(1), (parts,), table((2, x.spec.shape[1]), x))
+        self.nodes += (rows := [views.row(sums, index) for index in range(2)])
+        return dx, rows[0].result, rows[1].result
 
     def _max_pool(self, node: Node, op: ops.MaxPool, dy: Value, needs: list[bool]) -> Gradients:
         x, y, (height, width) = node.inputs[0].spec, node.result.spec, op.window.kernel
@@ -223,7 +229,8 @@ class Derivation:
             base = value.base and ours[value.base]
             offset = base.offset + value.offset if base else 0
             ours[value] = Value(value.spec, base and base.root, offset)
-        self.emit(recorded.op, inputs, *(value and ours[value] for value in recorded.results))
+        op = ops.Copy() if operators.is_copy(recorded.op, inputs, recorded.results) else recorded.op
+        self.emit(op, inputs, *(value and ours[value] for value in recorded.results))
 
 
 _RULES: dict[type, Callable[..., Gradients | None]] = {
@@ -233,5 +240,7 @@ _RULES: dict[type, Callable[..., Gradients | None]] = {
     ops.Conv: Derivation._conv,
     ops.Epilogue: Derivation._epilogue,
     ops.LiveNorm: Derivation._live_norm,
+    ops.GroupNorm: Derivation._group_norm,
+    ops.LayerNorm: Derivation._layer_norm,
     ops.MaxPool: Derivation._max_pool,
 }

@@ -1,7 +1,7 @@
 """Gives each convolution the norm, the residual add and the activation that follow it.
 
 Each must be the only reader of the value before it. A norm or an activation that follows anything
-else starts such a chain too, which becomes an `Epilogue` or stays a `LiveNorm`.
+else starts such a chain too, which becomes an `Epilogue` or stays the norm that it is.
 
 In training a chain ends before an activation whose gradient needs a value that it would not write.
 """
@@ -23,6 +23,8 @@ from fusedconv.graph.ops import (
     Copy,
     Epilogue,
     Fold,
+    GroupNorm,
+    LayerNorm,
     LiveNorm,
     Norm,
     NormInputs,
@@ -75,7 +77,7 @@ class _Fuser:
     def _takes(self, head: Node, activation: Activation, residual: Value | None = None) -> bool:
         if type(head.op) is LiveNorm:  # Its gradient computes a smooth activation's input again.
             return not (activation.kind.smooth and residual)
-        return not self._trains or activation in (IDENTITY, RELU)
+        return type(head.op) is GroupNorm or not self._trains or activation in (IDENTITY, RELU)
 
     def _follow(self, chain: list[Node], may_move: bool) -> tuple[Any, Any, list[str]]:
         """Extends the chain. Returns the residual, the activation, and words for them."""
@@ -155,6 +157,12 @@ class _Fuser:
         op = op._replace(activation=activation, absorbed=(*op.absorbed, *words))
         self._emit(chain, op, inputs._replace(residual=residual), [])
 
+    def _fuse_group_norm(self, node: Node, op: GroupNorm) -> None:
+        (x, gamma, beta, _), chain = node.inputs, [node]
+        residual, activation, words = self._follow(chain, may_move=True)
+        op = op._replace(activation=activation, absorbed=(*op.absorbed, *words))
+        self._emit(chain, op, (x, self._uncast(gamma), self._uncast(beta), residual), [])
+
     def _terms(self, bias: Value | None) -> tuple[tuple[float, ...], tuple[Any, ...]] | None:
         """A bias as the terms of a `Fold`, if it depends on weights alone."""
         fold = self._producers.get(bias)  # type: ignore[arg-type]
@@ -213,6 +221,10 @@ class _Fuser:
                 self._fuse_norm(node, node.op)
             elif type(node.op) is LiveNorm:
                 self._fuse_live_norm(node, node.op)
+            elif type(node.op) is GroupNorm:
+                self._fuse_group_norm(node, node.op)
+            elif type(node.op) is LayerNorm and self._trains:
+                node.inputs = node.inputs[0], *map(self._uncast, node.inputs[1:])
             elif (act := operators.activation_of(node.op)) and self._suits_kernel(node):
                 epilogue = Epilogue(act, (act.kind.name,))
                 self._emit([node], epilogue, (node.inputs[0], None, None, None), [])

@@ -1,9 +1,9 @@
 """Spells group norm, instance norm, global pooling and squeeze-excite with each image's moments.
 
 A convolution's kernel can then sum the moments, and what is left of a norm is elementwise.
+In training a norm stays one node until it has been differentiated, and `sums.py` finds the means.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -11,36 +11,20 @@ import torch
 from fusedconv.graph import operators, views
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import ALIGNED_CHANNELS, dense_strides, is_dense
-from fusedconv.graph.moments import moment_parts
-from fusedconv.graph.ops import Call, Conv, Copy, Excite, Mean, Moments, NormFactors, Pointwise
-from fusedconv.graph.values import TensorSpec, Value
+from fusedconv.graph.moments import image_table, is_summed_by_us, pixels_of, summing
+from fusedconv.graph.ops import Call, Conv, Copy, Excite, GroupNorm, Mean, NormFactors, Pointwise
+from fusedconv.graph.values import Value
 from fusedconv.passes.lowering import Lowering, Unsupported
 from fusedconv.passes.permutes import linear_layer
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _FEWEST_PIXELS_TO_POOL = 128  # Below this, PyTorch's one launch beats our two.
-
-
-def _pixels(x: Value) -> int:
-    return math.prod(x.spec.shape[2:])
-
-
-def _table(shape: tuple[int, ...], dtype: torch.dtype, like: Value) -> Value:
-    return Value(TensorSpec(shape, dense_strides(shape, False), dtype, like.spec.device))
-
-
-def _moments(x: Value, powers: int, layers: tuple[str, ...]) -> Node:
-    images, channels = x.spec.shape[:2]
-    shape = powers, images, moment_parts(x.spec.shape), channels
-    return Node(Moments(), (x,), (_table(shape, torch.float64, x),), layers)
 
 
 def _normalising(
     x: Value, y: Value, groups: int, eps: float, affine: Any, layers: Any
 ) -> list[Node]:
-    moments, shape = _moments(x, 2, layers), x.spec.shape
-    scale, shift = (_table((*shape[:2], *[1] * len(shape[2:])), torch.float32, x) for _ in "ab")
-    op, operands = NormFactors(_pixels(x), groups, eps), (shift, x, scale)
+    moments, scale, shift = summing([x], 2, layers), image_table(x), image_table(x)
+    op, operands = NormFactors(pixels_of(x), groups, eps), (shift, x, scale)
     # Said to have been recorded in y's layout, it has y follow x into any other.
     apply = operators.call_of(torch.ops.aten.addcmul.default, (shift, y, scale))
     return [
@@ -53,14 +37,21 @@ def _normalising(
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._users, self._producers = graph.users(), graph.producers()
-        self._pinned = graph.pinned()
+        self._pinned = graph.pinned() | graph.tapped_roots()
+        self._trains = bool(graph.differentiated)
         self.replaced: dict[Node, list[Node]] = {}
         self.renamed: dict[Any, Value] = {}
 
     def _is_map(self, x: Value) -> bool:
-        shape, _, dtype, _ = x.spec
-        is_sized = 3 <= len(shape) <= 5 and x.spec.count > 0 and shape[1] % ALIGNED_CHANNELS == 0
-        return is_sized and dtype in _DTYPES and x.root not in self._pinned
+        shape, ranks = x.spec.shape, (4,) if self._trains else (3, 4, 5)
+        is_sized = len(shape) in ranks and x.spec.count > 0 and shape[1] % ALIGNED_CHANNELS == 0
+        return is_sized and is_summed_by_us(x) and x.root not in self._pinned
+
+    def _replace_norm(self, node: Node, x: Value, affine: Any, op: GroupNorm) -> None:
+        if self._trains:
+            self.replaced[node] = [Node(op, (x, *affine, None), (node.result,), node.layers)]
+        else:
+            self.replaced[node] = _normalising(x, node.result, *op[:2], affine, node.layers)
 
     def _next(self, value: Value) -> Any:
         """Its only reader, if that has one result."""
@@ -74,9 +65,8 @@ class _Rewriter:
 
     def _group_norm(self, node: Node, op: Call) -> None:
         x, gamma, beta, *sizes, groups, eps = op.bind(node.inputs)[0]
-        if self._is_map(x) and tuple(sizes) == (*x.spec.shape[:2], _pixels(x)):
-            affine = gamma, beta
-            self.replaced[node] = _normalising(x, node.result, groups, eps, affine, node.layers)
+        if self._is_map(x) and tuple(sizes) == (*x.spec.shape[:2], pixels_of(x)):
+            self._replace_norm(node, x, (gamma, beta), GroupNorm(groups, eps))
 
     def _unrepeated(self, vector: Value | None, channels: int) -> Value | None:
         cast = self._producers.get(vector)  # type: ignore[arg-type]
@@ -107,7 +97,9 @@ class _Rewriter:
             # The view after it now shows a value of its own shape, in any layout.
             y.spec, self.renamed[back.result] = back.result.spec, y
             back.op = operators.call_of(torch.ops.aten.alias.default, (y,), is_view=True)
-            self.replaced[node] = _normalising(x, y, channels, eps, affine, node.layers)
+            self._replace_norm(
+                node, x, affine, GroupNorm(channels, eps, absorbed=("instance norm",))
+            )
 
     def _reader(self, value: Value, chain: list[Node]) -> tuple[Value, Any]:
         """Looks through reshapes and copies. Returns what the reader reads, and the reader."""
@@ -129,7 +121,7 @@ class _Rewriter:
         if type(op) is Conv and node.inputs[0] is value and not any(node.inputs[3:]):
             _, weight, bias, *_ = node.inputs
             is_bare = op.activation.kind.name == "linear" and op.activation[2:] == (1, None)
-            is_single = _pixels(weight) == _pixels(node.result) == op.groups == 1
+            is_single = pixels_of(weight) == pixels_of(node.result) == op.groups == 1
             if not (is_bare and is_single) or any(op.padding) or op.is_transposed:
                 return None
         elif (layer := linear_layer(node)) and layer[0] is value:
@@ -170,12 +162,12 @@ class _Rewriter:
             operands += layer
             activations.append(self._activation(chain))
         gate, dtypes = chain[-1].result, {value.spec.dtype for value in operands[::2]}
-        is_table = gate.spec.shape[:2] == x.spec.shape[:2] and _pixels(gate) == 1
+        is_table = gate.spec.shape[:2] == x.spec.shape[:2] and pixels_of(gate) == 1
         if not (is_table and is_dense(*gate.spec[:2]) and dtypes == {gate.spec.dtype}):
             return False
         gate.spec = gate.spec._replace(strides=dense_strides(gate.spec.shape, False))
         convolutions = tuple(node.op.layer for node in chain if type(node.op) is Conv)
-        op = Excite(_pixels(x), activations[0], activations[1], convolutions)
+        op = Excite(pixels_of(x), activations[0], activations[1], convolutions)
         layers = tuple(dict.fromkeys(layer for node in chain for layer in node.layers))
         transposes = [node for node in chain if node.result in operands]
         self.replaced[chain[-1]] = [*transposes, Node(op, (moments, *operands), (gate,), layers)]
@@ -183,14 +175,16 @@ class _Rewriter:
 
     def _mean(self, node: Node, op: Call) -> None:
         x, *others = operators.arguments_of(op, node.inputs)
-        if len(others) != 3 or not self._is_map(x) or node.result.spec.dtype != x.spec.dtype:
+        if self._trains or len(others) != 3 or not self._is_map(x):
+            return
+        if node.result.spec.dtype != x.spec.dtype or x.spec.dtype == torch.float64:
             return
         rank = len(x.spec.shape)
         if rank == 3 or sorted(dim % rank for dim in others[0] or ()) != [*range(2, rank)]:
             return
-        moments = _moments(x, 1, node.layers)
-        if self._excite(node, moments.result) or _pixels(x) >= _FEWEST_PIXELS_TO_POOL:
-            mean = Node(Mean(_pixels(x)), moments.results, node.results, node.layers)
+        moments = summing([x], 1, node.layers)
+        if self._excite(node, moments.result) or pixels_of(x) >= _FEWEST_PIXELS_TO_POOL:
+            mean = Node(Mean(pixels_of(x)), moments.results, node.results, node.layers)
             self.replaced[node] = [moments, mean]
 
     def add(self, node: Node) -> None:

@@ -25,6 +25,7 @@ from fusedconv.graph.ops import (
     Copy,
     Epilogue,
     Fold,
+    GroupNorm,
     LayerNorm,
     LiveNorm,
     MaxPool,
@@ -48,12 +49,16 @@ def _start(value: Value) -> int:
     return value.offset * value.spec.dtype.itemsize
 
 
+def converts(graph: Graph, channels_last: bool) -> bool:
+    """One convolution alone would not repay two changes of layout."""
+    return channels_last and sum(type(node.op) is Conv for node in graph.nodes) > 1
+
+
 class _Layouts:
     def __init__(self, graph: Graph, channels_last: bool) -> None:
         self._pinned, self._inputs = graph.pinned(), set(graph.inputs)
         self._trains = bool(graph.differentiated)
-        # One convolution alone would not repay two changes of layout.
-        self._converts = channels_last and sum(type(n.op) is Conv for n in graph.nodes) > 1
+        self._converts = converts(graph, channels_last)
         self._producers: dict[Value, Node] = {}  # Of the copies and folds that can be redone.
         self._copies: dict[tuple[Value, tuple[int, ...]], Value] = {}
         # In bytes, from the start of the value that each is a view of.
@@ -207,6 +212,11 @@ class _Layouts:
         elif type(op) is LayerNorm:
             node.inputs = self._image(node.inputs[0], True), *node.inputs[1:]
             self._emit(node)
+        elif type(op) is GroupNorm:
+            x, gamma, beta, residual = node.inputs
+            x, residual = (value and self._image(value, True) for value in (x, residual))
+            node.inputs = x, gamma, beta, residual
+            self._emit(node, x.spec.strides)
         elif type(op) is LiveNorm:
             given = NormInputs(*node.inputs)
             channels_last = _is_channels_last(given.x)

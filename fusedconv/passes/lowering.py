@@ -41,6 +41,7 @@ class Lowering(Builder):
         self.operands: dict[Operand, Symbol] = {}
         self.numbers: list[float] = []
         self.made: dict[Value, Symbol] = {}
+        self.bits: set[Value] = set()  # The operands that are slopes.
 
     def number(self, value: Any) -> Symbol:
         if type(value) not in (bool, int, float):
@@ -112,7 +113,7 @@ class Lowering(Builder):
             raise Unsupported  # Or it has an argument that the formula lacks.
         return self.apply(name, *args)
 
-    def _alpha(self, activation: Activation) -> Symbol | None:
+    def alpha(self, activation: Activation) -> Symbol | None:
         if (activation.gain, activation.clamp) != (1, None):
             raise Unsupported
         return self.number(activation.alpha) if activation.kind.name == "leaky_relu" else None
@@ -122,12 +123,20 @@ class Lowering(Builder):
         z = self("mul", z, self.read(scale, is_per_channel=True)) if scale else z
         z = self("add", z, self.read(bias, is_per_channel=True)) if bias else z
         z = self.apply("add", z, residual) if residual else z
-        return self.activation(op.activation.kind, z, self._alpha(op.activation))
+        return self.activation(op.activation.kind, z, self.alpha(op.activation))
+
+    def _pointwise(self, op: ops.Pointwise, inputs: Sequence[Value]) -> tuple[Symbol, ...]:
+        jumps = any(term.operator in _JUMPING for term in op.expression.terms)
+        operands = [self.read(v, jumps, i in op.per_channel) for i, v in enumerate(inputs)]
+        self.bits.update(inputs[i] for i in op.bits)
+        return self.inline(op.expression, operands, list(map(self.number, op.numbers)))
 
     def _node(self, node: Node) -> Symbol | tuple[Symbol, ...]:
         op, inputs = node.op, node.inputs
         if type(op) is ops.Call:
             return self._call(node, op)
+        if type(op) is ops.Pointwise:
+            return self._pointwise(op, inputs)
         if any(node.results[1:]) or node.result.spec.dtype not in FLOATS:
             raise Unsupported
         if type(op) is ops.Copy:
@@ -136,7 +145,7 @@ class Lowering(Builder):
             return self._epilogue(op, *inputs)
         if type(op) is ops.ActivationGrad and op.activation.kind.smooth:
             dy, x = map(self.read, inputs)
-            return self.activation_gradient(op.activation.kind, dy, x, self._alpha(op.activation))
+            return self.activation_gradient(op.activation.kind, dy, x, self.alpha(op.activation))
         if type(op) is ops.EpilogueGrad and inputs[1] and not any(inputs[2:]):
             return self("threshold_backward", self.read(inputs[0]), self.read(inputs[1]), 0.0)
         raise Unsupported
@@ -145,6 +154,20 @@ class Lowering(Builder):
         found: Any = self._node(node)
         symbols = (found,) if type(found) is Symbol else found
         self.made |= {v: symbol for v, symbol in zip(node.results, symbols, strict=False) if v}
+
+    def node(self, results: Sequence[Value], words: Sequence[str], layers: Sequence[str]) -> Node:
+        """The `Pointwise` node that stores these of the values that it has made."""
+        inputs = tuple(each.value for each in self.operands)
+        is_double = any(value.spec.dtype == torch.float64 for value in (*inputs, *self.made))
+        op = ops.Pointwise(
+            self.expression(*(self.made[value] for value in results)),
+            tuple(self.numbers),
+            torch.float64 if is_double else torch.float32,
+            frozenset(i for i, each in enumerate(self.operands) if each.is_per_channel),
+            tuple(words),
+            frozenset(i for i, value in enumerate(inputs) if value in self.bits),
+        )
+        return Node(op, inputs, tuple(results), tuple(dict.fromkeys(layers)))
 
 
 def _divide(to: Lowering, a: Any, b: Any, rounding_mode: str | None = None) -> Symbol:

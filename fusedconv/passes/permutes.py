@@ -11,6 +11,7 @@ import torch
 from fusedconv.graph import operators, views
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.moments import is_summed_by_us
 from fusedconv.graph.ops import Call, Conv, Copy, LayerNorm
 from fusedconv.graph.values import TensorSpec, Value
 
@@ -33,7 +34,8 @@ def linear_layer(node: Node) -> tuple[Value, Value, Value | None] | None:
 
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
-        self._pinned = graph.pinned()
+        self._pinned = graph.pinned() | graph.tapped_roots()
+        self._reshapes = operators.RESHAPES - ({"detach"} if graph.differentiated else set())
         self._maps: dict[Value, Value] = {}  # For a value that lists each pixel's channels in turn.
         self._returned: dict[Any, Value] = {}  # For one that has been permuted back.
         self.nodes: list[Node] = []
@@ -50,7 +52,7 @@ class _Rewriter:
         elif (twin := self._maps.get(x)) and y.spec.dtype == x.spec.dtype:
             if order == _CHANNELS_FIRST and y.spec.shape == twin.spec.shape:
                 self._returned[y] = twin
-            elif op.name in operators.RESHAPES and y.spec.shape[-1:] == x.spec.shape[-1:]:
+            elif op.name in self._reshapes and y.spec.shape[-1:] == x.spec.shape[-1:]:
                 self._maps[y] = twin
 
     def _as_operand(self, value: Value, like: Value) -> Value | None:
@@ -75,7 +77,7 @@ class _Rewriter:
             weight = self._emit(views.reshaped(weight, (*weight.spec.shape, 1, 1)))
             conv = Conv((1, 1), (0, 0), (1, 1), 1, node.layers[0] if node.layers else None)
             return conv, (twin, weight, layer[2], None, None, None)
-        if op.name == "native_layer_norm" and x.spec.dtype != torch.float64:
+        if op.name == "native_layer_norm" and is_summed_by_us(x):
             given, shape, gamma, beta, eps = op.bind(node.inputs)[0]
             is_over_channels = given is x and len(shape) == 1
             return (LayerNorm(eps), (twin, gamma, beta)) if is_over_channels else None

@@ -176,9 +176,8 @@ class _Recogniser:
         """Changes `node`, and yields any that must come before it."""
         name, x, y = op.name, node.inputs[0], node.result
         layer = node.layers[0] if node.layers else None
-        if name in ("_to_copy", "clone"):
-            if x.spec.device == y.spec.device and not op.kwargs.get("pin_memory"):
-                node.op = Copy()
+        if operators.is_copy(op, node.inputs, node.results):
+            node.op = Copy()
         elif _is_times_one(op) and x.spec == y.spec and not self._has_gradients:
             node.op = Copy()  # Diffusers' blocks end with one.
         elif name == "as_strided":

@@ -2,8 +2,10 @@
 
 Such a part is a slice: its pixels lie as far apart as those of the whole. A concatenation may be a
 part of another, or the first channels of one. A part that cannot lie in its place is copied there.
+What one graph of a training step keeps for another stays dense.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +26,10 @@ def _channels(value: Value) -> int:
 
 def _is_dense_map(value: Value) -> bool:
     return pitch_of(*value.spec[:2]) == _channels(value)
+
+
+def _has_taps(node: Node) -> bool:
+    return type(node.op) is ops.MaxPool and any(node.results[1:])
 
 
 def _is_channel_view(value: Value) -> bool:
@@ -61,8 +67,9 @@ class _Slicer:
     def __init__(self, graph: Graph) -> None:
         self._users, self._producers = graph.users(), graph.producers()
         self._pinned, self._slices = graph.pinned(), graph.slices
-        self._device = graph.device
-        self.copies: dict[Node, list[Node]] = {}
+        self._device, self._outputs, self._kept = graph.device, set(graph.outputs), set(graph.kept)
+        self.before: dict[Node, list[Node]] = defaultdict(list)
+        self.after: dict[Node, list[Node]] = defaultdict(list)
 
     def suits(self, cat: Node) -> bool:
         y, (_, dim) = cat.result, operators.arguments_of(cat.op, cat.inputs)  # type: ignore[arg-type]
@@ -73,7 +80,7 @@ class _Slicer:
             and y.spec.dtype in FLOATS
             and y.spec.device == self._device
             and _is_dense_map(y)
-            and None not in self._users[y]
+            and y not in self._outputs
             and all(v.root not in self._pinned and v.spec.count for v in (*cat.inputs, y))
             and all(v.spec[2:] == y.spec[2:] for v in cat.inputs)
             and all(_channels(v) % ALIGNED_CHANNELS == 0 for v in cat.inputs)
@@ -86,7 +93,7 @@ class _Slicer:
     def _takes_slice(self, reader: Node | None, value: Value) -> bool:
         op: Any = reader and reader.op
         if reader is None or isinstance(op, _TAKE_SLICES):
-            return reader is not None
+            return reader is not None and not _has_taps(reader)
         if type(op) is ops.Conv:
             others = reader.inputs[1:4]
             return op.channels_last and value not in others and not reader.inputs[5]
@@ -109,6 +116,7 @@ class _Slicer:
             can_write = op.name == "cat" or op.name in operators.SAMPLINGS
         else:
             can_write = type(op) in (ops.Pointwise, ops.Copy, ops.MaxPool, ops.LayerNorm)
+            can_write = can_write and not _has_taps(node)
         values = value, *self._views(value)
         return can_write and all(self._takes_slice(u, v) for v in values for u in self._users[v])
 
@@ -121,6 +129,13 @@ class _Slicer:
     def _location(self, value: Value) -> Location | None:
         found = self._slices.get(value.root)
         return (found[0], found[1] + value.offset) if found and _is_channel_view(value) else None
+
+    def _copy(self, part: Value, cat: Node, whole: Value) -> Value:
+        """By a pointwise node, which the kernel that makes the part can take in."""
+        copy = Node(ops.copying(part.spec.dtype), (part,), (part.like(),), cat.layers)
+        maker = self._producers.get(part) if whole in self._kept else None
+        (self.after[maker] if maker else self.before[cat]).append(copy)
+        return copy.result
 
     def add(self, cat: Node) -> None:
         y, parts = cat.result, list(_whole_values(cat.inputs))
@@ -139,14 +154,10 @@ class _Slicer:
         if y not in self._slices:
             return
         whole, channel = self._slices[y]
-        self.copies[cat] = copies = []
         for i, is_there in enumerate(are_at(whole, channel)):
             if not is_there:
                 if not self._may_be_slice(parts[i]):
-                    # A pointwise node, which the kernel that makes the part can take in.
-                    op = ops.copying(y.spec.dtype)
-                    copies.append(Node(op, (parts[i],), (parts[i].like(),), cat.layers))
-                    parts[i] = copies[-1].result
+                    parts[i] = self._copy(parts[i], cat, whole)
                 self._put(parts[i], (whole, channel + starts[i]))
         cat.op, cat.inputs = ops.Concatenation(), tuple(parts)
 
@@ -158,5 +169,5 @@ def write_slices(graph: Graph) -> Graph:
     slicer = _Slicer(graph)
     for cat in sorted(filter(slicer.suits, cats[::-1]), key=lambda node: -_channels(node.result)):
         slicer.add(cat)
-    graph.nodes = [new for node in graph.nodes for new in (*slicer.copies.get(node, ()), node)]
+    graph.nodes = [new for n in graph.nodes for new in (*slicer.before[n], n, *slicer.after[n])]
     return graph

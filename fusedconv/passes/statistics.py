@@ -8,7 +8,8 @@ import torch
 
 from fusedconv.activations import IDENTITY
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.ops import Call, Conv, LiveNorm, NormInputs
+from fusedconv.graph.moments import is_summable, summing
+from fusedconv.graph.ops import Call, Conv, LiveNorm, Moments, NormInputs, Pointwise
 from fusedconv.graph.values import TensorSpec, Value
 
 # Takes a convolution that feeds a norm. Returns the partial sums that its kernel gives, if any.
@@ -41,9 +42,35 @@ def _absorb_counters(graph: Graph) -> None:
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
 
 
+def offer_moments(graph: Graph) -> Graph:
+    """Spells out the sums of a convolution that may get a prologue. See `withdraw_moments`."""
+    producers, nodes = graph.producers(), []
+    for node in graph.nodes:
+        conv = producers.get(node.inputs[0]) if type(node.op) is LiveNorm else None
+        source = producers.get(conv.inputs[0]) if conv and _is_bare(conv) else None
+        if source and type(source.op) is Pointwise and is_summable(node.inputs[0]):
+            nodes.append(summing(node.inputs[:1], 2, node.layers, over_batch=True))
+            node.inputs = NormInputs(*node.inputs)._replace(moments=nodes[-1].result)
+        nodes.append(node)
+    graph.nodes = nodes
+    return graph
+
+
+def withdraw_moments(graph: Graph) -> Graph:
+    """Those that no kernel has taken in."""
+    left = {node.result for node in graph.nodes if type(node.op) is Moments}
+    for node in graph.nodes:
+        if type(node.op) is LiveNorm and (inputs := NormInputs(*node.inputs)).moments in left:
+            node.inputs = inputs._replace(moments=None)
+    return graph
+
+
+def _is_bare(conv: Node) -> bool:
+    return type(conv.op) is Conv and not any(conv.inputs[3:]) and conv.op.activation == IDENTITY
+
+
 def _take_moments(conv: Any, moments_of: MomentsOf) -> Value | None:
-    is_conv = conv and type(conv.op) is Conv
-    if not is_conv or any(conv.inputs[3:]) or conv.op.activation != IDENTITY:
+    if not (conv and _is_bare(conv)):
         return None
     if not conv.op.feeds_norm:
         conv.op = conv.op._replace(feeds_norm=True)
@@ -61,7 +88,7 @@ def share_norms_work(graph: Graph, moments_of: MomentsOf) -> Graph:
     users, producers, pinned = graph.users(), graph.producers(), graph.pinned()
     for norm in norms:
         inputs = NormInputs(*norm.inputs)
-        if inputs.x not in pinned:
+        if inputs.x not in pinned and not inputs.moments:
             inputs = inputs._replace(moments=_take_moments(producers.get(inputs.x), moments_of))
         shortcut: Any = producers.get(inputs.residual)
         if shortcut and type(shortcut.op) is LiveNorm and users[inputs.residual] == [norm]:

@@ -1,22 +1,27 @@
 """Turns a graph with gradients into a forward graph, and a backward one for each segment."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from fusedconv.graph import operators
+from fusedconv.graph.composite import Group
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_spec
 from fusedconv.graph.obstacle import Obstacle
 from fusedconv.graph.ops import Copy, Draw, Fold
 from fusedconv.graph.values import Value
-from fusedconv.passes import segments, simplify
+from fusedconv.passes import norms, segments, simplify
 from fusedconv.passes.backward_fusion import fuse_backward
 from fusedconv.passes.boundaries import separate_boundaries
+from fusedconv.passes.composition import Choose, Stored, compose_kernels
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.derivatives import Derivation, Record
 from fusedconv.passes.fusion import MayFold
 from fusedconv.passes.pointwise import fuse_pointwise
-from fusedconv.passes.statistics import MomentsOf, share_norms_work
+from fusedconv.passes.slices import write_slices
+from fusedconv.passes.statistics import MomentsOf, offer_moments, share_norms_work, withdraw_moments
+from fusedconv.passes.sums import join_sums
 from fusedconv.passes.weights import gather_gradients, gather_weights
 from fusedconv.passes.writes import remove_writes
 
@@ -29,6 +34,15 @@ class Backward(NamedTuple):
     pending: dict[Value, Value]  # The gradients that it leaves for earlier segments.
 
 
+class Backend(NamedTuple):
+    """`foresee` is shown a graph and what could be joined in it, before any kernel is chosen."""
+
+    record: Record
+    choose_parts: Choose
+    moments_of: MomentsOf
+    foresee: Callable[..., None]
+
+
 class TrainingGraphs:
     """With `replays`, each graph gets a stretch of nodes whose tensors have fixed addresses.
 
@@ -37,23 +51,29 @@ class TrainingGraphs:
     """
 
     def __init__(
-        self, recorded: Graph, channels_last: bool, may_fold: MayFold, record: Record, replays: bool
+        self,
+        recorded: Graph,
+        channels_last: bool,
+        may_fold: MayFold,
+        backend: Backend,
+        replays: bool,
     ) -> None:
         self._promised = [value.spec for value in recorded.outputs]
-        self._record, self.replays = record, replays
+        self._backend, self.replays = backend, replays
         graph = remove_dead_code(segments.expose_taps(simplify(recorded, channels_last, may_fold)))
         self.draws = [node for node in graph.nodes if type(node.op) is Draw]
         graph.inputs += [node.result for node in self.draws]
         graph.nodes = [node for node in graph.nodes if type(node.op) is not Draw]
         self.graph, self.active = graph, segments.active_values(graph)
         self._read_once = {value for value, users in graph.users().items() if len(users) == 1}
+        self._recomputed = norms.recomputable(graph, self.active)
         self.segments = segments.split(graph, self.active, overlaps=replays)
 
     def backward(self, index: int, given: tuple[int, ...], pending: dict[Value, Value]) -> Backward:
         """That of a segment, when the outputs at the positions `given` have a gradient."""
         segment, derivation = (
             self.segments[index],
-            Derivation(self.active, self._read_once, {**pending}, self._record),
+            Derivation(self.active, self._read_once, {**pending}, self._backend.record),
         )
         inputs = []
         for value in (self.graph.outputs[position] for position in given):
@@ -67,9 +87,11 @@ class TrainingGraphs:
         outputs = list(map(derivation.conformed, map(left.pop, returned), promised))
         graph = Graph(inputs, [], derivation.nodes, outputs, self.graph.literals)
         graph.kept = list(left.values())
-        graph = fuse_backward(remove_writes(remove_dead_code(graph)))
-        graph = _outputs_last(fuse_pointwise(graph))
-        graph = separate_boundaries(self._connected(graph), promised, self.replays)
+        graph = remove_dead_code(norms.recompute(graph, self._recomputed))
+        foreign_views = self._connect(graph := fuse_backward(remove_writes(graph)))
+        graph = _outputs_last(self._composed(_with_chains(graph)))
+        graph.nodes[:0] = map(_view_again, foreign_views)
+        graph = separate_boundaries(graph, promised, self.replays)
         pairs = zip(returned, graph.outputs, strict=True)
         graph = gather_gradients(graph, [dw for w, dw in pairs if self._is_weight(w)])
         return Backward(graph, returned, left)
@@ -77,8 +99,12 @@ class TrainingGraphs:
     def _is_weight(self, value: Value) -> bool:
         return value in self.graph.differentiated and value not in self.graph.inputs
 
-    def _connected(self, graph: Graph) -> Graph:
-        """Declares what a backward graph reads of other graphs. Views are made anew."""
+    def _composed(self, graph: Graph) -> Graph:
+        self._backend.foresee(graph, (), _composable(graph))
+        return _compose(graph, self._backend.choose_parts)
+
+    def _connect(self, graph: Graph) -> list[Value]:
+        """Declares what a backward graph reads of other graphs, and returns the views in that."""
         own, weights = {*graph.inputs, *graph.producers()}, set(self.graph.weights)
         read = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs)
         foreign = [value for value in dict.fromkeys(read) if value and value not in own]
@@ -87,19 +113,43 @@ class TrainingGraphs:
             (
                 graph.weights if root in weights else graph.inputs if is_input else graph.received
             ).append(root)
-        graph.nodes[:0] = [_view_again(value) for value in foreign if value.base]
         graph.kept = [root for root in dict.fromkeys(v.root for v in graph.kept) if root in own]
-        return graph
+        return [value for value in foreign if value.base]
 
-    def forward(self, backwards: list[Graph], moments_of: MomentsOf) -> Graph:
+    def forward(self, backwards: list[Graph]) -> Graph:
         """The one that keeps what these receive."""
         source, made = self.graph, self.graph.producers()
         nodes = [replace(node) for node in source.nodes]
         graph = Graph([*source.inputs], source.weights, nodes, [*source.outputs], source.literals)
         received = (value for each in backwards for value in each.received)
         graph.kept = [value for value in dict.fromkeys(received) if value in made]
-        graph = gather_weights(share_norms_work(remove_dead_code(graph), moments_of))
-        return separate_boundaries(fuse_pointwise(graph), self._promised, self.replays)
+        split = norms.split_norms(graph := gather_weights(remove_dead_code(graph)))
+        graph = withdraw_moments(self._composed(offer_moments(_with_chains(graph))))
+        graph = remove_dead_code(norms.rejoin_norms(graph, split))
+        graph = share_norms_work(graph, self._backend.moments_of)
+        return separate_boundaries(graph, self._promised, self.replays)
+
+
+def _with_chains(graph: Graph) -> Graph:
+    """A copy into a slice can join the chain that makes its operand."""
+    graph = write_slices(fuse_pointwise(graph))
+    return fuse_pointwise(graph) if graph.slices else graph
+
+
+def _compose(graph: Graph, choose: Choose) -> Graph:
+    return compose_kernels(join_sums(graph, choose), choose)
+
+
+def _composable(graph: Graph) -> Iterator[tuple[Group, list[Value]]]:
+    """The groups, if each were taken whole, with the values that they store."""
+    found = []
+
+    def take(group: Group, stored: Stored) -> tuple[None, Group]:
+        found.append((group, stored(group)))
+        return None, group
+
+    _compose(replace(graph), take)
+    yield from found
 
 
 def _view_again(view: Value) -> Node:

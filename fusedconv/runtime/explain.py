@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedconv.backends.nodes import Kernel
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.ops import Call, Composite, Conv, Epilogue, Excite, Joined, LiveNorm
+from fusedconv.graph.ops import Call, Composite, Conv, Epilogue, Excite, Joined, LiveNorm, Pointwise
 from fusedconv.runtime import methods
 from fusedconv.runtime.models import check_model
 from fusedconv.runtime.planner import Executable
@@ -131,7 +131,7 @@ def _last_events(names: dict[nn.Module, str]) -> list[tuple[str, str, Executable
 
 def _sequel(node: Node, readers: list[Any], trains: bool) -> Node | None:
     """A kernel of ours that goes on from a convolution's result, which training has to save."""
-    kinds = (LiveNorm, Epilogue) if trains else (LiveNorm,)
+    kinds = (LiveNorm, Epilogue, Pointwise) if trains else (LiveNorm,)
     found = (r for r in readers if r and type(r.op) in kinds and r.inputs[0] is node.result)
     return next(found, None) if node.result else None
 

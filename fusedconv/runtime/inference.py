@@ -34,7 +34,7 @@ class Inference:
             options.channels_last,
             functools.partial(range_check.may_fold, self._weights),
             cuda_nodes.choose_joins,
-            cuda_nodes.choose_parts,
+            functools.partial(cuda_nodes.choose_parts, True),
             functools.partial(cuda_nodes.moments_of, True),
             functools.partial(foresight.start_compiling, True),
         )

@@ -75,8 +75,10 @@ class Program:
             fixed.update(filter(None, node.results if is_fixed_view[-1] else ()))
         parts: tuple[list[steps.Step], ...] = [], [], [], []
         start, end = graph.replayed.start, graph.replayed.stop
+        allocations = {} if is_placed else steps.allocations(graph, slot_of)
         for i, step in enumerate(steps.steps_of(graph, kernels, slot_of, fixed)):
-            parts[0 if is_fixed_view[i] else 1 + (i >= start) + (i >= end)].append(step)
+            part = parts[0 if is_fixed_view[i] else 1 + (i >= start) + (i >= end)]
+            part += *allocations.get(i, ()), step
         self._views, self._first, self._middle, self._last = parts
         self.why_uncaptured = self._why_uncaptured(captures)
         scratch = (kernel.scratch_bytes for kernel in kernels[graph.replayed])

@@ -1,5 +1,6 @@
 """A graph's nodes as steps over a list of tensors, in which each value has a slot."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,27 @@ def steps_of(
         return Step(kernels[position], operands, results, specs, tuple(spent.get(position, ())))
 
     return [step(position, node) for position, node in enumerate(graph.nodes)]
+
+
+def allocations(graph: Graph, slot_of: Mapping[Value | None, int]) -> dict[int, list[Step]]:
+    """For a graph without places: what makes each concatenation's memory, before which node."""
+    firsts, members = dict[Value, int](), defaultdict(list)
+    for position, node in enumerate(graph.nodes):
+        for value in filter(graph.slices.__contains__, node.results):
+            whole, channel = graph.slices[value]
+            firsts.setdefault(whole, position)
+            members[whole].append((value, channel))
+    found = defaultdict(list)
+    for whole, position in firsts.items():
+        kernel = Kernel(functools.partial(_slices, whole.spec, members[whole]))
+        results = tuple(slot_of[value] for value, _ in members[whole])
+        found[position].append(Step(kernel, (), results, (None,) * len(results), ()))
+    return found
+
+
+def _slices(whole: TensorSpec, members: list[tuple[Value, int]], *_: Any) -> list[Tensor]:
+    memory = _empty(whole)
+    return [memory.as_strided(*value.spec[:2], channel).detach() for value, channel in members]
 
 
 def _empty(spec: TensorSpec) -> Tensor:

@@ -22,7 +22,7 @@ from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.ops import Call
 from fusedconv.graph.values import Value, describe
 from fusedconv.passes.arena import place
-from fusedconv.passes.training import Backward, TrainingGraphs
+from fusedconv.passes.training import Backend, Backward, TrainingGraphs
 from fusedconv.runtime import segments
 from fusedconv.runtime.frames import Frame, Frames
 from fusedconv.runtime.program import Program, places_in
@@ -35,6 +35,14 @@ _FEWEST_CONVOLUTIONS_TO_REPLAY = 2  # Fewer do not repay the copies into a frame
 def _record_derivative(node: Node, needs: Sequence[bool], gradients: Sequence[Any]) -> Any:
     operands, incoming = ([v and v.spec for v in vs] for vs in (node.inputs, gradients))
     return record_derivative(functools.partial(differentiable.run, node), operands, needs, incoming)
+
+
+_BACKEND = Backend(
+    _record_derivative,
+    functools.partial(cuda_nodes.choose_parts, False),
+    functools.partial(cuda_nodes.moments_of, False),
+    functools.partial(foresight.start_compiling, False),
+)
 
 
 class Stage:
@@ -99,7 +107,7 @@ class Training:
         self.why_loose = self._why_loose(graph)
         may_fold = functools.partial(range_check.may_fold, self.weights)
         self.graphs = graphs = TrainingGraphs(
-            graph, options.channels_last, may_fold, _record_derivative, self.why_loose is None
+            graph, options.channels_last, may_fold, _BACKEND, self.why_loose is None
         )
         foresight.start_compiling(False, graphs.graph)
         self._backwards: dict[Any, BackwardStage] = {}
@@ -109,7 +117,7 @@ class Training:
             self.usual.insert(0, self.backward(index, tuple(segment.outputs), later))
         self.saved_values = [self._read_by(stage.graph) for stage in self.usual]
         backwards = [stage.graph for stage in reversed(self.usual)]
-        self.graph = graphs.forward(backwards, functools.partial(cuda_nodes.moments_of, False))
+        self.graph = graphs.forward(backwards)
         self._forward = Stage(self.graph, self.weights, options.captures)
         self._draws = [
             (cuda_nodes.kernel_for(node, False), node.result.spec) for node in graphs.draws

@@ -153,6 +153,7 @@ __device__ __forceinline__ Panel locate_panel(const Map& p, int index) {
 
 // A thread's share of each channel's sum, and with two powers of its sum of squares. Those are
 // taken around its first value, so that a large mean does not cancel. In float64 it no longer can.
+// The terms of a pair are summed as they are.
 template <int Powers, bool SumsBatch>
 struct Moments {
   static constexpr int kPowers = Powers;
@@ -161,8 +162,12 @@ struct Moments {
   fused::Values pivot = {}, first = {}, second = {};
   int count = 0;
 
-  __device__ __forceinline__ void add(fused::Values values) {
-    if constexpr (Powers > 1) {
+  template <bool IsPair>
+  __device__ __forceinline__ void add(const fused::Terms& terms) {
+    fused::Values values = terms.first;
+    if constexpr (IsPair) {
+      second += terms.second;
+    } else if constexpr (Powers > 1) {
       if (count++ == 0) {
 #pragma unroll
         for (int i = 0; i < kOctet; ++i) pivot[i] = fabsf(values[i]) <= 3e38f ? values[i] : 0;
@@ -403,7 +408,8 @@ struct Tile {
         place.pixel += step * p.columns.out;
         operands = epilogue.load_at(place, channels);
       }
-      moments.add(epilogue.finish(own, constants, now, here, channels));
+      moments.template add<Epilogue::kHasPair>(
+          epilogue.finish(own, constants, now, here, channels));
       if (row >= end) return;
     }
   }

@@ -1,6 +1,7 @@
 // Reading the operands of an elementwise kernel that walks a dense tensor in memory order.
 #pragma once
 
+#include "fusedconv/formulas.cuh"
 #include "fusedconv/vector.cuh"
 
 namespace fusedconv {
@@ -78,12 +79,10 @@ __device__ __forceinline__ unsigned load_slopes(const void* slopes, int64_t inde
   return static_cast<const uint8_t*>(slopes)[pack];
 }
 
-// Never contracted with an addition, so that a backward pass can repeat a forward value exactly.
 template <class F, int N>
 __device__ __forceinline__ Pack<F, N> rounded_product(Pack<F, N> x, const Pack<F, N>& factor) {
 #pragma unroll
-  for (int i = 0; i < N; ++i)
-    x[i] = sizeof(F) == 4 ? __fmul_rn(x[i], factor[i]) : F(__dmul_rn(x[i], factor[i]));
+  for (int i = 0; i < N; ++i) x[i] = rounded_product(x[i], factor[i]);
   return x;
 }
 

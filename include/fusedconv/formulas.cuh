@@ -31,6 +31,12 @@ __device__ __forceinline__ F square(F x) {
   return x * x;
 }
 
+// Never contracted with an addition, so that a backward pass can repeat a forward value exactly.
+template <class F>
+__device__ __forceinline__ F rounded_product(F a, F b) {
+  return sizeof(F) == 4 ? __fmul_rn(a, b) : F(__dmul_rn(a, b));
+}
+
 // Every double that is narrowed must pass through this. For compute capability 9.0, ptxas (12.9,
 // 13.0, 13.3) can drop a conversion whose source differs from an earlier one's only in its upper
 // word, as 0 and 1 do. Adding minus zero changes no value, but writes both words.

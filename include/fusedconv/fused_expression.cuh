@@ -24,6 +24,24 @@ struct Operand {
   static constexpr bool kIsWhole = IsWhole;
 };
 
+// The type of an operand that has one bit for each element, and so a byte for eight channels.
+struct Bit {};
+
+// A result that is only summed.
+struct Unstored {
+  using Type = float;
+};
+
+template <class Results>
+constexpr bool has_pair = false;
+template <class First, class... Others>
+constexpr bool has_pair<List<First, Unstored, Others...>> = true;
+
+// What a kernel may sum: the first result, as it was stored, and the second of a pair.
+struct Terms {
+  Values first, second;
+};
+
 struct Place {
   int image, pixel;  // Pixels are counted through the whole batch.
 };
@@ -37,6 +55,9 @@ template <class Function, class Operands, class Results, int Numbers>
 struct Expression {
   static constexpr int kOperands = Operands::kCount ? Operands::kCount : 1;
   static constexpr int kResults = Results::kCount ? Results::kCount : 1;
+  static constexpr bool kStores = Results::kCount > 0;
+  // The second result is to be summed in place of the first one's square.
+  static constexpr bool kHasPair = has_pair<Results>;
 
   const void* operands[kOperands];
   void* results[kResults];
@@ -48,14 +69,48 @@ struct Expression {
     uint32_t words[kOperands][kLanes];
   };
 
+  // Fills in the operands that have an extent from Least to Most.
+  template <Per Least, Per Most = Least>
+  __device__ __forceinline__ void load(Loaded& loaded, Place place, Channels channels) const {
+    Operands::for_each([&](auto operand, int k) {
+      using T = typename decltype(operand)::Type;
+      constexpr Per kExtent = operand.kExtent;
+      if constexpr (Least <= kExtent && kExtent <= Most) {
+        const int row = kExtent == Per::kPixel ? place.pixel : place.image;
+        const int64_t start = int64_t{row} * operand_pitches[k];
+        if constexpr (is_same_v<T, Bit>) {
+          const auto* bytes = static_cast<const uint8_t*>(operands[k]);
+          loaded.words[k][0] = bytes[start + channels.first / kLanes];
+        } else {
+          const T* from = static_cast<const T*>(operands[k]) + start;
+          Pack<T, kLanes> pack;
+          if constexpr (operand.kIsWhole) {
+            pack = load_pack<kLanes>(from + channels.first);
+          } else {
+#pragma unroll
+            for (int i = 0; i < kLanes; ++i) {
+              pack[i] =
+                  from[kExtent == Per::kTensor ? 0 : min(channels.first + i, channels.end - 1)];
+            }
+          }
+          memcpy(loaded.words[k], &pack, sizeof(pack));
+        }
+      }
+    });
+  }
+
   // The operands that are the same for all pixels.
   __device__ __forceinline__ Loaded load_constants(Channels channels) const {
-    return load<false>({}, channels);
+    Loaded loaded;
+    load<Per::kTensor, Per::kChannel>(loaded, {}, channels);
+    return loaded;
   }
 
   // The others.
   __device__ __forceinline__ Loaded load_at(Place place, Channels channels) const {
-    return load<true>(place, channels);
+    Loaded loaded;
+    load<Per::kImage, Per::kPixel>(loaded, place, channels);
+    return loaded;
   }
 
   __device__ __forceinline__ void evaluate(const Values& own, const Loaded& constants,
@@ -63,9 +118,15 @@ struct Expression {
     Values in[kOperands];
     Operands::for_each([&](auto operand, int k) {
       using T = typename decltype(operand)::Type;
-      Pack<T, kLanes> pack;
-      memcpy(&pack, (operand.kExtent > Per::kChannel ? others : constants).words[k], sizeof(pack));
-      in[k] = convert<float>(pack);
+      const uint32_t* words = (operand.kExtent > Per::kChannel ? others : constants).words[k];
+      if constexpr (is_same_v<T, Bit>) {
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) in[k][i] = words[0] & 1 << i ? 1.f : 0.f;
+      } else {
+        Pack<T, kLanes> pack;
+        memcpy(&pack, words, sizeof(pack));
+        in[k] = convert<float>(pack);
+      }
     });
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
@@ -78,7 +139,7 @@ struct Expression {
     }
   }
 
-  // As a prologue, which has one result and stores none.
+  // The first result, which this does not store.
   __device__ __forceinline__ Values transform(const Values& own, const Loaded& constants,
                                               const Loaded& others) const {
     Values out[kResults];
@@ -86,56 +147,39 @@ struct Expression {
     return out[0];
   }
 
-  // As an epilogue. Returns the first result as it was stored.
-  __device__ __forceinline__ Values finish(const Values& own, const Loaded& constants,
-                                           const Loaded& others, Place place,
-                                           Channels channels) const {
-    Values out[kResults];
-    evaluate(own, constants, others, out);
+  // Leaves each result as it was stored.
+  __device__ __forceinline__ void store(Values (&out)[kResults], int pixel,
+                                        Channels channels) const {
     Results::for_each([&](auto result, int k) {
-      using T = typename decltype(result)::Type;
-      T* to = static_cast<T*>(results[k]) + int64_t{place.pixel} * result_pitches[k];
-      const auto rounded = convert<T>(out[k]);
-      if constexpr (result.kIsWhole) {
-        store_pack(to + channels.first, rounded);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kLanes; ++i) {
-          if (channels.first + i < channels.end) to[channels.first + i] = rounded[i];
-        }
-      }
-      out[k] = convert<float>(rounded);
-    });
-    return out[0];
-  }
-
-  __device__ __forceinline__ Values finish(const Values& own, Place place,
-                                           Channels channels) const {
-    return finish(own, load_constants(channels), load_at(place, channels), place, channels);
-  }
-
- private:
-  template <bool Varying>
-  __device__ __forceinline__ Loaded load(Place place, Channels channels) const {
-    Loaded loaded;
-    Operands::for_each([&](auto operand, int k) {
-      using T = typename decltype(operand)::Type;
-      constexpr Per kExtent = operand.kExtent;
-      if constexpr ((kExtent > Per::kChannel) == Varying) {
-        const int row = kExtent == Per::kPixel ? place.pixel : place.image;
-        const T* from = static_cast<const T*>(operands[k]) + int64_t{row} * operand_pitches[k];
-        Pack<T, kLanes> pack;
-        if constexpr (operand.kIsWhole) {
-          pack = load_pack<kLanes>(from + channels.first);
+      if constexpr (!is_same_v<decltype(result), Unstored>) {
+        using T = typename decltype(result)::Type;
+        T* to = static_cast<T*>(results[k]) + int64_t{pixel} * result_pitches[k];
+        const auto rounded = convert<T>(out[k]);
+        if constexpr (result.kIsWhole) {
+          store_pack(to + channels.first, rounded);
         } else {
 #pragma unroll
-          for (int i = 0; i < kLanes; ++i)
-            pack[i] = from[kExtent == Per::kTensor ? 0 : min(channels.first + i, channels.end - 1)];
+          for (int i = 0; i < kLanes; ++i) {
+            if (channels.first + i < channels.end) to[channels.first + i] = rounded[i];
+          }
         }
-        memcpy(loaded.words[k], &pack, sizeof(pack));
+        out[k] = convert<float>(rounded);
       }
     });
-    return loaded;
+  }
+
+  // As an epilogue.
+  __device__ __forceinline__ Terms finish(const Values& own, const Loaded& constants,
+                                          const Loaded& others, Place place,
+                                          Channels channels) const {
+    Values out[kResults];
+    evaluate(own, constants, others, out);
+    store(out, place.pixel, channels);
+    return {out[0], out[kHasPair]};
+  }
+
+  __device__ __forceinline__ Terms finish(const Values& own, Place place, Channels channels) const {
+    return finish(own, load_constants(channels), load_at(place, channels), place, channels);
   }
 };
 

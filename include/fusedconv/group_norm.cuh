@@ -1,8 +1,6 @@
-// Group and instance norm in three steps: each image's moments, a scale and a shift from those, and
-// then any kernel's prologue or epilogue.
-//
-// Moments are float64 of the shape (powers, images, parts, channels), and yet to be summed over
-// parts. They are the sums of x, and with two powers also of its square.
+// The tables of a group or instance norm, with a value for each image and channel. Forward they
+// come from moments.cuh's sums, and any kernel's prologue or epilogue applies them. Backward they
+// come from the sums of the gradient.
 #pragma once
 
 #include "fusedconv/launch.cuh"
@@ -10,107 +8,13 @@
 
 namespace fusedconv::group_norm {
 
-constexpr int kLanes = 8, kThreads = 256, kInFlight = 4, kMostThreads = 1024;
-using Values = Pack<float, kLanes>;
-
-struct MomentsParameters {
-  const void* x;
-  double* moments;
-  int64_t power_stride;
-  int pitch, channels, pixels, part_pixels;
-  int rows, runs;  // How many times the block's threads cover its packs, and its channels.
-  Divisor packs, width, blocks_across, parts;
-};
-
-// A block has one part of one image, and up to 256 of its channels. A thread owns eight channels of
-// every `rows`th pixel. It reads x once, and writes 8 bytes for each power and channel.
-//
-// Plain float sums of squares would cancel where the mean is large. These are taken around the
-// part's first pixel, and only the totals are moved back to zero, in float64.
-template <class T, int Powers>
-__global__ void __launch_bounds__(kThreads, 4) moments_kernel(const MomentsParameters p) {
-  __shared__ Values of_threads[Powers][kThreads], pivots[kThreads / kLanes];
-  __shared__ float of_runs[Powers][kThreads];
-  const int thread = threadIdx.x, width = p.width.value;
-  int across, part, pack;
-  const int image_part = p.blocks_across.divide_small(blockIdx.x, across);
-  const int image = p.parts.divide_small(image_part, part);
-  const int row = p.packs.divide_small(thread, pack);
-  const int first = min(part * p.part_pixels, p.pixels);
-  const int count = min(p.part_pixels, p.pixels - first);
-  const T* x = static_cast<const T*>(p.x) + int64_t{image * p.pixels} * p.pitch +
-               min(across * width + pack * kLanes, p.channels - kLanes);
-  const auto load = [&](int i) {
-    return load_words<kLanes>(x + int64_t{min(first + i, p.pixels - 1)} * p.pitch, AllLanes{});
-  };
-  // Past the part's end it stays on the last pixel, which is in the cache.
-  Words<T, kLanes> words[kInFlight];
-  const auto load_round = [&](int i) {
-#pragma unroll
-    for (int j = 0; j < kInFlight; ++j) words[j] = load(min(i + j * p.rows, max(count - 1, 0)));
-  };
-  await_earlier_kernels();
-
-  load_round(row);
-  Values pivot{}, sums[Powers] = {};
-  if constexpr (Powers == 2) {
-    pivot = unpack<float, T, kLanes>(load(0));
-#pragma unroll
-    for (int k = 0; k < kLanes; ++k) pivot[k] = isfinite(pivot[k]) ? pivot[k] : 0;
-    if (row == 0) pivots[pack] = pivot;
-  }
-  for (int i = row;;) {
-#pragma unroll
-    for (int j = 0; j < kInFlight; ++j, i += p.rows) {
-      const Values values = unpack<float, T, kLanes>(words[j]);
-#pragma unroll
-      for (int k = 0; k < kLanes; ++k) {
-        const float offset = i < count ? values[k] - pivot[k] : 0;
-        sums[0][k] += offset;
-        if constexpr (Powers == 2) sums[1][k] += offset * offset;
-      }
-    }
-    if (i >= count) break;
-    load_round(i);
-  }
-  // The threads beyond the last whole row have repeated the work of others, and are left out below.
-#pragma unroll
-  for (int power = 0; power < Powers; ++power) of_threads[power][thread] = sums[power];
-  __syncthreads();
-
-  int column;
-  const int run = p.width.divide_small(thread, column);
-#pragma unroll
-  for (int power = 0; power < Powers; ++power) {
-    const float* table = reinterpret_cast<const float*>(of_threads[power]);
-    float sum = 0;
-    for (int i = run; i < p.rows; i += p.runs) sum += table[i * width + column];
-    of_runs[power][thread] = sum;
-  }
-  __syncthreads();
-
-  const int channel = across * width + column;
-  if (run > 0 || channel >= p.channels) return;
-  float totals[Powers] = {};
-  for (int i = 0; i < p.runs; ++i) {
-#pragma unroll
-    for (int power = 0; power < Powers; ++power)
-      totals[power] += of_runs[power][i * width + column];
-  }
-  double* to = p.moments + int64_t{image_part} * p.channels + channel;
-  if constexpr (Powers == 2) {
-    const double centre = pivots[column / kLanes][column % kLanes], sum = totals[0];
-    to[0] = sum + count * centre;
-    to[p.power_stride] = totals[1] + (isfinite(sum) ? centre * (2 * sum + count * centre) : 0);
-  } else {
-    to[0] = totals[0];
-  }
-}
+constexpr int kThreads = 256, kInFlight = 4, kMostThreads = 1024;
 
 struct FactorsParameters {
   const double* moments;
   const void *gamma, *beta;  // Optional.
   float *scale, *shift;
+  float *mean, *inverse_deviation;  // Both or neither.
   int64_t power_stride;
   double inverse_count, eps;
   int gamma_stride, beta_stride, channels, parts;
@@ -172,7 +76,58 @@ __global__ void __launch_bounds__(kMostThreads) factors_kernel(const FactorsPara
     const float shift = (p.beta ? Acc<Beta>(*beta) : 0) - mean * scale;
     p.scale[int64_t{image} * p.channels + c] = scale;
     p.shift[int64_t{image} * p.channels + c] = shift;
+    if (!p.mean) continue;
+    p.mean[int64_t{image} * p.channels + c] = mean;
+    p.inverse_deviation[int64_t{image} * p.channels + c] = inverse_deviation;
   }
+}
+
+// With g the gradient before the activation, dx = scale * g + factor * x + constant.
+struct GradientParameters {
+  const float* sums;  // Those of g for all images, and then those of g * (x - mean).
+  const float *mean, *inverse_deviation;
+  const void* gamma;  // Optional.
+  float *factor, *constant, *dgamma, *dbeta;
+  float inverse_count;
+  int gamma_stride, images, channels;
+  Divisor groups, group_channels;
+};
+
+// A warp owns one group of one image. The warps after those each own a channel of all images.
+template <class Gamma>
+__global__ void __launch_bounds__(kThreads) gradient_factors_kernel(const GradientParameters p) {
+  const int lane = threadIdx.x % kWarpSize, size = p.group_channels.value;
+  const int warp = blockIdx.x * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
+  const int channel = warp - p.images * int(p.groups.value);
+  const float* products = p.sums + p.images * p.channels;
+  await_earlier_kernels();
+
+  double first = 0, second = 0;
+  if (channel >= p.channels) return;
+  if (channel >= 0) {
+    for (int image = lane; image < p.images; image += kWarpSize) {
+      const int at = image * p.channels + channel;
+      first += p.sums[at], second += double{products[at]} * p.inverse_deviation[at];
+    }
+    first = warp_sum(first), second = warp_sum(second);
+    if (lane == 0) p.dbeta[channel] = first, p.dgamma[channel] = second;
+    return;
+  }
+  int group;
+  p.groups.divide_small(warp, group);
+  const int start = warp * size;
+  for (int i = lane; i < size; i += kWarpSize) {
+    const auto* own =
+        static_cast<const Gamma*>(p.gamma) + int64_t{group * size + i} * p.gamma_stride;
+    const double gamma = p.gamma ? Acc<Gamma>(*own) : 1;
+    first += gamma * p.sums[start + i], second += gamma * products[start + i];
+  }
+  first = __shfl_sync(~0u, warp_sum(first), 0), second = __shfl_sync(~0u, warp_sum(second), 0);
+  const double inverse = p.inverse_deviation[start];
+  const float factor = -inverse * inverse * inverse * second * p.inverse_count;
+  const float constant = -inverse * first * p.inverse_count - double{factor} * p.mean[start];
+  for (int i = lane; i < size; i += kWarpSize)
+    p.factor[start + i] = factor, p.constant[start + i] = constant;
 }
 
 }  // namespace fusedconv::group_norm

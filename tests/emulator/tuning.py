@@ -17,7 +17,7 @@ from fusedconv.backends.cuda import conv, foresight, native
 from fusedconv.backends.cuda.choice import APART, FUSED, OWN, SPLIT
 from fusedconv.backends.cuda.kernels.folder import NativeFolder
 from fusedconv.backends.cuda.tuning import groups, joined, search, timed, trial
-from fusedconv.backends.problem import FORWARD
+from fusedconv.backends.problem import DATA_GRAD, FORWARD
 from fusedconv.graph.layout import dense_strides, pitched_strides
 from fusedconv.runtime import weights
 from tests.emulator import emulating
@@ -58,8 +58,13 @@ class _Plan:
                 x, weight, None, g.stride, zeros, g.dilation, False, zeros, groups
             )
         else:
-            arguments = x, torch.empty(g.y), weight, None, g.stride, g.padding, g.dilation, False
-            z = torch.ops.aten.convolution_backward(*arguments, zeros, 1, (True, False, False))[0]
+            is_data, like = g.direction == DATA_GRAD, torch.empty(g.y)
+            dy, x, weight = (x, like, weight) if is_data else (weight, x, like)
+            geometry = g.stride, g.padding, g.dilation, False, zeros, x.shape[1] // weight.shape[1]
+            wanted = is_data, not is_data, False
+            z = torch.ops.aten.convolution_backward(dy, x, weight, None, *geometry, wanted)[
+                not is_data
+            ]
         z = z * self._at(scale, per_channel) if g.scale else z
         z = z + self._at(residual, g.y, g.residual_pitch) if g.residual else z
         z = z + self._at(bias, per_channel) if g.bias else z

@@ -13,20 +13,22 @@ from fusedconv.backends.cuda.kernels import depthwise, depthwise_gradient, expan
 from fusedconv.backends.cuda.kernels.fused_expression import LANES
 from fusedconv.backends.cuda.kernels.hopper import general
 from fusedconv.backends.cuda.operands import Bound, BoundRunner, pitched_specs
-from fusedconv.backends.cuda.problems import problem_of
-from fusedconv.backends.fusions import FusionBuilder, prologue_of
+from fusedconv.backends.cuda.problems import mirror_of, problem_of
+from fusedconv.backends.fusions import FusionBuilder, in_order, prologue_of
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem, FusedConv, Fusion
 from fusedconv.graph.composite import Group
 from fusedconv.graph.layout import dense_strides
+from fusedconv.graph.ops import DataGrad
 from fusedconv.graph.values import TensorSpec, Value
 
 # With more, computing the borders of each tile again costs more than the expanded tensor does.
 _MOST_CHANNELS_TO_EXPAND = 48
-_FORWARD, _EXPANDED, _GRADIENT = "forward", "expanded", "gradient"
+_FORWARD, _EXPANDED, _GRADIENT, _MIRRORED = "forward", "expanded", "gradient", "mirrored"
 _MODULES: dict[str, dict[str, Any]] = {
     _FORWARD: {GENERAL: general, PATCH: general, DEPTHWISE: depthwise, IMAGE: first_layer},
     _EXPANDED: {DEPTHWISE: expansion},
     _GRADIENT: {DEPTHWISE: depthwise_gradient},
+    _MIRRORED: {GENERAL: general, PATCH: general},
 }
 
 
@@ -70,7 +72,8 @@ class ComposedConv(NamedTuple):
         return self._ask(gpu, "launch", choice)
 
     def bind(self, gpu: Gpu, choice: Choice) -> Bound:
-        return Bound(self.launch(gpu, choice), self.operands, self.wanted, self.results)
+        launch, groups = self.launch(gpu, choice), self.p.groups * (self.form == _MIRRORED)
+        return Bound(launch, self.operands, self.wanted, self.results, groups)
 
 
 def _with_row(spec: TensorSpec) -> TensorSpec:
@@ -153,26 +156,49 @@ def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     return ComposedConv(_EXPANDED, (first.p, second.p), operands, wanted, second.results)
 
 
+def _of_gradient(group: Group, results: Sequence[Value]) -> ComposedConv | None:
+    """Beyond the depthwise kernel's groups, it is a forward convolution with a mirrored weight."""
+    p, (dy, weight, addend, gate) = problem_of(group.core), group.core.inputs
+    inputs = [dy, weight, None, None, addend, gate]
+    if p.groups > 1 and p.weight.shape[1] <= LANES:
+        return _with_neighbours(p, inputs, group, results)
+    mirror = mirror_of(p)
+    if not (mirror and (conv := _with_neighbours(mirror, inputs, group, results))):
+        return None
+    return conv._replace(form=_MIRRORED, wanted=[conv.wanted[0], None, *conv.wanted[2:]])
+
+
+def _with_neighbours(
+    p: ConvProblem, inputs: list[Any], group: Group, results: Sequence[Value]
+) -> ComposedConv | None:
+    prologue, core, epilogue, moments = group
+    kept = [value for value in results if prologue and value is prologue.result]
+    ordered = in_order([value for value in results if value not in kept], moments)
+    maps = ordered[:-1] if moments else ordered
+    builder = FusionBuilder(core.result, maps)
+    builder.add_epilogue(p.activation, inputs[2:], p.mask_gates)
+    if epilogue:
+        builder.add_pointwise(epilogue)
+    after = builder.fusion(maps, moments.inputs if moments else ()), builder.operands
+    return _compose(
+        *(p, inputs, prologue_of(group), after, kept + ordered),
+        powers=moments.result.spec.shape[0] if moments else 0,
+        sums_batch=group.sums_batch,
+        eps=getattr(prologue and prologue.op, "eps", None),
+        stores_prologue=bool(kept),
+    )
+
+
 def of_group(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     """`results` are the group's values that must be stored."""
     if group.expansion:
         return _expanded(group, results)
-    core, moments, x = group.core, group.moments, group.x
-    p, inputs = replace(problem_of(core), x=x.spec), [x, *core.inputs[1:]]
-    if group.prologue and x.spec.dtype != p.dtype:
+    if type(group.core.op) is DataGrad:
+        return _of_gradient(group, results)
+    p = replace(problem_of(group.core), x=group.x.spec)
+    if group.prologue and group.x.spec.dtype != p.dtype:
         return None
-    maps, sums = [*results], []
-    if moments:
-        maps.remove(moments.result)
-        maps.sort(key=lambda value: value is not moments.inputs[0])
-        sums.append(moments.result)
-    builder = FusionBuilder(core.result, maps)
-    builder.add_epilogue(p.activation, inputs[2:], False)
-    if group.epilogue:
-        builder.add_pointwise(group.epilogue)
-    after, powers = (builder.fusion(maps), builder.operands), sums[0].spec.shape[0] if sums else 0
-    eps = getattr(group.prologue and group.prologue.op, "eps", None)
-    return _compose(p, inputs, prologue_of(group), after, maps + sums, powers=powers, eps=eps)
+    return _with_neighbours(p, [group.x, *group.core.inputs[1:]], group, results)
 
 
 class ComposedRunner:

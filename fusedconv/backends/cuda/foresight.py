@@ -29,7 +29,7 @@ from fusedconv.backends.cuda.tuning import groups, joined, runners, timed
 from fusedconv.backends.dtypes import sum_dtype
 from fusedconv.backends.problem import DATA_GRAD, ConvProblem
 from fusedconv.graph import operators, ops
-from fusedconv.graph.composite import Group
+from fusedconv.graph.composite import Group, group_of, parts_of
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.values import TensorSpec
 
@@ -52,7 +52,7 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     if is_thin and p.channels_last and len(p.stride) == 2 and p.dtype != torch.float64:
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
     choices = timed.choices(gpu, p) if tune else []
-    if not choices and (tune or p.has_epilogue) and (mirror := runners.mirror_of(p)):
+    if not choices and (tune or p.has_epilogue) and (mirror := problems.mirror_of(p)):
         yield from [weights.mirroring_launcher(gpu, p.weight, p.dtype)] if p.groups == 1 else ()
         p = mirror
     for choice in candidates.choices(gpu, p):
@@ -69,7 +69,7 @@ def _between(gpu: Gpu, group: Group, results: Any) -> Iterator[Launcher]:
 
 def _live_norm(gpu: Gpu, node: Node, op: ops.LiveNorm) -> Iterator[Launcher]:
     given = ops.NormInputs(*node.inputs)
-    rows, writes = given.moments.spec.shape[1] if given.moments else 0, node.results[0] is not None
+    rows, writes = given.moments.spec.shape[-2] if given.moments else 0, node.results[0] is not None
     options = rows, writes, given.residual_statistics is not None, True
     yield batch_norm.forward_launcher(gpu, given.x.spec, op, *options)[0]
 
@@ -80,7 +80,7 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
     dbias = node.results[1].spec.dtype if any(node.results[1:2]) else None
     if type(op) in (ops.Conv, ops.DataGrad, ops.WeightGrad):
         yield from _around_convolution(gpu, problems.problem_of(node), tune)
-    elif type(op) is ops.Pointwise:
+    elif type(op) is ops.Pointwise and not op.bits:
         aligned = tuple(v.offset * v.spec.dtype.itemsize % 16 == 0 for v in node.inputs)
         results = tuple(value.spec for value in node.results)
         yield pointwise.launcher_for(gpu, op, tuple(specs), results, aligned)
@@ -92,7 +92,8 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
     elif type(op) is ops.LiveNorm:
         yield from _live_norm(gpu, node, op)
     elif type(op) is ops.NormGrad:
-        yield batch_norm.backward_launcher(gpu, specs[1], op.activation, True)[0]
+        rows = specs[4].shape[-2] if specs[4] else 0
+        yield batch_norm.backward_launcher(gpu, specs[1], op.activation, rows, True)[0]
     elif type(op) is ops.EpilogueGrad:
         (dy, _, mask, scale), dim = specs, 1 if dbias or specs[3] else None
         others = mask and mask.dtype, scale and scale.dtype, dbias
@@ -109,6 +110,8 @@ def launches_of(gpu: Gpu, node: Node, tune: bool) -> Iterator[Launcher | Convolu
         yield images.pool_launcher(gpu, specs[0], op.window, any(node.results[1:]))
     elif isinstance(op, between.OPS) or (type(op) is ops.Call and op.name in operators.SAMPLINGS):
         yield from _between(gpu, Group.alone(node), node.results[:1])
+    elif type(op) is ops.Composite and not (group := group_of(parts_of(node))).is_convolution:
+        yield from _between(gpu, group, node.results)
     elif type(op) is ops.MaxPoolGrad and specs[1].dtype == torch.uint8:
         yield images.pool_gradient_launcher(gpu, node.result.spec, op.window)
     elif type(op) is ops.Folds:
@@ -121,9 +124,9 @@ def launches_of_graph(
     """The last two have the nodes that may become one. See `passes.joining` and `composition`."""
     seen: set[Any] = set()
     for group, stored in composable:
-        if type(group.core.op) is not ops.Conv:
+        if not group.is_convolution:
             yield from _between(gpu, group, stored)
-        elif (whole := groups.group_problem(group, stored, None)) not in seen:
+        elif tune and (whole := groups.group_problem(group, stored, None)) not in seen:
             seen.add(whole)
             yield Launcher(gpu, list(whole.launches(gpu)))
     for node in graph.nodes:

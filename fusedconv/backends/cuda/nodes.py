@@ -54,17 +54,21 @@ def _tuned_kernel_for(node: Node) -> Kernel:
     return kernel_for(node, tune=True)
 
 
-def choose_parts(group: Group, stored: Callable[[Group], list[Value]]) -> tuple[Any, Group]:
+def choose_parts(
+    tune: bool, group: Group, stored: Callable[[Group], list[Value]]
+) -> tuple[Any, Group]:
     """Which neighbours a node's kernel takes in. See `passes.composition.Choose`."""
     device, alone = group.core.result.spec.device, Group.alone(group.core)
     if not native.is_gpu(device):  # The reference gains nothing, but then runs what a GPU may.
         return None, group
-    if type(group.core.op) is not ops.Conv:
+    if not group.is_convolution:
         parts = group._replace(moments=None), group._replace(prologue=None, moments=None)
         runnable = (part for part in parts if between.bind(_gpu(group.core), part, stored(part)))
         return None, next(runnable, alone) if native.kernels[device.index] else alone
+    if not ((tune or torch.backends.cudnn.benchmark) and native.runs_on(device)):
+        return None, alone
     problem = groups.group_problem(group, stored(group), _tuned_kernel_for)
-    if not (native.runs_on(device) and any(problem.choices(_gpu(group.core)))):
+    if not any(problem.choices(_gpu(group.core))):
         return None, alone
     selection = conv.select(problem, device, tune=True)
     if group.moments and selection.runner.moments:
@@ -75,9 +79,7 @@ def choose_parts(group: Group, stored: Callable[[Group], list[Value]]) -> tuple[
 
 def moments_of(tune: bool, node: Node) -> TensorSpec | None:
     """See `passes.statistics.MomentsOf`."""
-    device = node.result.spec.device
-    runner = conv.select(problem_of(node), device, tune).runner if native.runs_on(device) else None
-    return getattr(runner, "moments", None)
+    return kernel_for(node, tune).moments
 
 
 def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> Kernel | None:
@@ -88,7 +90,8 @@ def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> K
     is_copied = choice.kind == TORCH or (choice.kind == SPLIT and problem.pitch)
     copied = problem.result.count * problem.dtype.itemsize if is_copied else 0
     scratch = runner.workspace_bytes + copied  # type: ignore[attr-defined]
-    return Kernel(functools.partial(run, runner), str(choice), microseconds, True, scratch)
+    sums = getattr(runner, "moments", None)
+    return Kernel(functools.partial(run, runner), str(choice), microseconds, True, scratch, sums)
 
 
 def _conv(node: Node, op: ops.Conv, tune: bool) -> Kernel | None:
@@ -164,7 +167,7 @@ def _call(node: Node, op: ops.Call, tune: bool) -> Kernel | None:
 def _composite(node: Node, op: ops.Composite, tune: bool) -> Kernel:
     """A later pass may have copied an input, after which the kernel might not take it."""
     group, gpu = group_of(parts_of(node)), _gpu(node)
-    if type(group.core.op) is not ops.Conv:
+    if not group.is_convolution:
         if bound := between.bind(gpu, group, node.results):
             return _kernel_of(node, bound)
     elif op.choice and (fused := composed.of_group(group, node.results)):
@@ -219,7 +222,9 @@ def _norm_grad(node: Node, op: ops.NormGrad, tune: bool) -> Kernel:
     return Kernel(run, "batch norm gradient kernels", needs_places=True)
 
 
-def _pointwise(node: Node, op: ops.Pointwise, tune: bool) -> Kernel:
+def _pointwise(node: Node, op: ops.Pointwise, tune: bool) -> Kernel | None:
+    if op.bits:  # They are made only for kernels that sum.
+        return None
     results = tuple(value.spec for value in node.results)
     runner = PointwiseRunner(_gpu(node), op, tuple(specs_of(node)), results)
     return Kernel(runner, "pointwise kernel", needs_places=True)

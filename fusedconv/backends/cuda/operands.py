@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher
-from fusedconv.backends.cuda.kernels import elementwise
+from fusedconv.backends.cuda.kernels import elementwise, weights
 from fusedconv.backends.cuda.native import empty
 from fusedconv.backends.problem import ConvProblem
 from fusedconv.graph.layout import dense_strides, pitched_strides, same_order
@@ -86,6 +86,7 @@ class Bound(NamedTuple):
     operands: Sequence[Value | None]
     wanted: Specs
     results: Sequence[Value]
+    mirrored_groups: int = 0  # With these, the second operand is a weight that must be mirrored.
 
 
 class BoundRunner:
@@ -99,8 +100,12 @@ class BoundRunner:
         self._results = [results.index(value) for value in bound.results]
         given = [value.spec if value else None for value in bound.operands]
         self._addresses = Conformer(given, bound.wanted).addresses
+        self._mirrored_groups = bound.mirrored_groups
 
     def __call__(self, operands: Sequence[Any], places: list[Any]) -> list[Any]:
-        addresses, _copies = self._addresses([operands[i] for i in self._operands])
+        given = [operands[i] for i in self._operands]
+        if self._mirrored_groups:
+            given[1] = weights.mirrored(given[1], given[0].dtype, self._mirrored_groups)
+        addresses, _copies = self._addresses(given)
         self.launcher.launch(addresses + [places[i].data_ptr() for i in self._results])
         return places

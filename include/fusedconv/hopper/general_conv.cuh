@@ -221,6 +221,7 @@ __device__ __forceinline__ void take_statistics(const Geometry& g, const Origin&
 }
 
 // For a patch, or the pixels of a 1x1 layer. A thread has the same eight channels of several.
+// If the result is also stored, each pixel is so by the first tile of filters that ends there.
 template <class T, class S, class Prologue>
 __device__ __forceinline__ void apply_prologue(const Geometry& g, const Prologue& prologue,
                                                const Origin& o, const Step<S>& at, uint32_t patch,
@@ -252,6 +253,16 @@ __device__ __forceinline__ void apply_prologue(const Geometry& g, const Prologue
       values = prologue.transform(values, constants,
                                   S::kIsRectangle ? of_image : prologue.load_at({image}, channels));
       if (is_inside) store_pack(place, convert<T>(values));
+      if constexpr (Prologue::kStores) {
+        const int row = corner.y + pixel / S::kPatchWidth - o.row;
+        const int column = corner.x + pixel % S::kPatchWidth - o.column;
+        const int index = o.pixel + (S::kIsRectangle ? row * g.size[2] + column : pixel);
+        const bool is_own = S::kIsRectangle ? is_inside && is_within(row, S::kHeight) &&
+                                                  is_within(column, kTileWidth)
+                                            : index < g.pixels;
+        fused::Values out[] = {values};
+        if (is_own && o.filter == 0) prologue.store(out, index, channels);
+      }
     }
   }
   settle_shared_memory();
@@ -285,14 +296,14 @@ class Finisher {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         const int turn = chunk * kRounds + round;
-        fused::Values values = fused::gather_columns(pairs(sums, chunk, round));
+        fused::Terms terms{fused::gather_columns(pairs(sums, chunk, round))};
         const bool is_mine = has_filters(chunk) && has_pixel(round);
         if (is_mine) {
-          values = epilogue_.finish(values, constants_[chunk], loaded_[turn % kAhead], place(round),
-                                    channels(chunk));
+          terms = epilogue_.finish(terms.first, constants_[chunk], loaded_[turn % kAhead],
+                                   place(round), channels(chunk));
         }
         if (turn + kAhead < kChunks * kRounds) load(turn + kAhead);
-        summed.add(values, round == 0, is_mine);
+        summed.add(terms, round == 0, is_mine);
       }
       moments.add(chunk, summed);
     }
@@ -399,7 +410,7 @@ __global__ void __launch_bounds__(kWarpgroup, Resident)
   };
 
   Step<S> at;
-  ImageMoments<Powers, Finishing::kChunks> moments;
+  ImageMoments<Powers, Epilogue::kHasPair, Finishing::kChunks> moments;
   for (int tile = blockIdx.x; tile < g.tiles; tile += gridDim.x) {
     const Origin o = g.origin_of<S>(tile);
     float2* statistics = shared_pointer<float2>(base + S::kStatisticsAt);

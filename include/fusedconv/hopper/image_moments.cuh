@@ -7,24 +7,27 @@ namespace fusedconv::hopper {
 
 // One warp's. Every fourth lane has the same eight channels of a chunk, of another pixel. A tile is
 // summed around its first pixel, so that a large mean does not cancel. In float64 it no longer can.
-template <int Powers, int Chunks>
+// The terms of a pair are summed as they are.
+template <int Powers, bool IsPair, int Chunks>
 class ImageMoments {
+  static constexpr bool kSquares = Powers > 1 && !IsPair;
+
  public:
   struct Chunk {
     fused::Values pivot, first = {}, second = {};
     int count = 0;
 
     // The whole warp calls this. A warp that has any pixel has its first.
-    __device__ __forceinline__ void add(const fused::Values& values, bool is_first, bool counts) {
+    __device__ __forceinline__ void add(const fused::Terms& terms, bool is_first, bool counts) {
       if constexpr (Powers > 0) {
         count += counts;
 #pragma unroll
         for (int i = 0; i < fused::kLanes; ++i) {
           if (is_first)
-            pivot[i] = Powers > 1 ? finite(__shfl_sync(~0u, values[i], threadIdx.x % 4)) : 0;
-          const float deviation = counts ? values[i] - pivot[i] : 0;
+            pivot[i] = kSquares ? finite(__shfl_sync(~0u, terms.first[i], threadIdx.x % 4)) : 0;
+          const float deviation = counts ? terms.first[i] - pivot[i] : 0;
           first[i] += deviation;
-          second[i] += deviation * deviation;
+          second[i] += kSquares ? deviation * deviation : counts ? terms.second[i] : 0;
         }
       }
     }
@@ -50,7 +53,7 @@ class ImageMoments {
       }
       const double pivot = tile.pivot[0], total = tile.first[0] + tile.count * pivot;
       first_[chunk] += total;
-      second_[chunk] += tile.second[0] + pivot * (tile.first[0] + total);
+      second_[chunk] += tile.second[0] + (kSquares ? pivot * (tile.first[0] + total) : 0);
     }
   }
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedconv.activations import Activation
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.jit.compiler import instance
-from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
+from fusedconv.backends.cuda.jit.launch import Gpu, Launch, Launcher, gpu_of
 from fusedconv.backends.cuda.jit.structs import Double, Pointer, Struct, pointer
 from fusedconv.backends.cuda.kernels import activation as act
 from fusedconv.backends.cuda.kernels import channel_pass, epilogue
@@ -79,6 +79,12 @@ def _functor(name: str, fields: Any, *arguments: Any, emitted: str = "") -> Func
     return Functor(_HEADER, instance(f"fusedconv::{name}", *arguments), fields, emitted)
 
 
+def _totals(done: Functor, moments: int, rows: int, channels: int) -> Launch:
+    return channel_pass.totals(
+        done, moments, Extent(rows * channels, channels, 1), 2, torch.float64
+    )
+
+
 @functools.lru_cache(1024)
 def forward_launcher(
     gpu: Gpu,
@@ -103,8 +109,7 @@ def forward_launcher(
     )
     done = _functor("StoreStatistics", fields, dtype)
     if moment_rows:
-        sums = Extent(moment_rows * channels, channels, 1)
-        launches, room = [channel_pass.totals(done, given.moments, sums, 2, torch.float64)], 0
+        launches, room = [_totals(done, given.moments, moment_rows, channels)], 0
     else:
         moments = _functor("Moments", _Moments(given.x, pivot, channel_index(extent)), dtype)
         over = Pass(gpu, dtype, extent, is_aligned, 4)
@@ -125,10 +130,11 @@ def forward_launcher(
 
 @functools.lru_cache(1024)
 def backward_launcher(
-    gpu: Gpu, spec: TensorSpec, activation: Activation, is_aligned: bool
+    gpu: Gpu, spec: TensorSpec, activation: Activation, sum_rows: int, is_aligned: bool
 ) -> tuple[Launcher, int]:
     """Takes a `NormGrad`'s operands and results, and as much scratch as it says here."""
-    dy, x, statistics, slopes, dx, dweight, dbias, dresidual, scratch = map(pointer, range(9))
+    dy, x, statistics, slopes, sums = map(pointer, range(5))
+    dx, dweight, dbias, dresidual, scratch = map(pointer, range(5, 10))
     extent, dtype = extent_from(spec.shape, spec.strides, 1), spec.dtype
     fields = _NormGrad(
         *(dy, slopes, x, statistics, scratch, dx, dresidual, ExtentField(*extent)),
@@ -136,17 +142,17 @@ def backward_launcher(
     )
     emitted = act.emitted(activation.kind, activation.kind.smooth and dtype.itemsize == 2)
     summing, writing = (
-        _functor("NormGrad", fields, dtype, act.TYPE, sums, emitted=emitted)
-        for sums in (True, False)
+        _functor("NormGrad", fields, dtype, act.TYPE, is_summing, emitted=emitted)
+        for is_summing in (True, False)
     )
     stored = _StoreGradients(statistics, scratch, dweight, dbias, ExtentField(*extent))
-    table = _SCRATCH_ROWS * extent.channels
-    launches, room = Pass(gpu, dtype, extent, is_aligned, 2).with_totals(
-        summing,
-        scratch + table * sum_dtype(dtype).itemsize,
-        2,
-        _functor("StoreGradients", stored, dtype),
-    )
+    table, done = _SCRATCH_ROWS * extent.channels, _functor("StoreGradients", stored, dtype)
+    if sum_rows:
+        launches, room = [_totals(done, sums, sum_rows, extent.channels)], 0
+    else:
+        partials = scratch + table * sum_dtype(dtype).itemsize
+        over = Pass(gpu, dtype, extent, is_aligned, 2)
+        launches, room = over.with_totals(summing, partials, 2, done)
     resident = 2 if activation.kind.smooth else 3  # A smooth one needs the registers.
     launches.append(Pass(gpu, dtype, extent, is_aligned, resident).plan(writing)[0])
     return Launcher(gpu, launches), table + room
@@ -160,7 +166,7 @@ def forward(gpu: Gpu, x: TensorSpec, op: LiveNorm, operands: Any, places: Any) -
     """For a dense `x`. Takes a node's operands and places."""
     given, (y, statistics, slopes) = NormInputs(*operands), places
     statistics = _vector(_STATISTICS_ROWS * x.shape[1], x) if statistics is None else statistics
-    rows = 0 if given.moments is None else given.moments.shape[1]
+    rows = 0 if given.moments is None else given.moments.shape[-2]
     is_aligned = are_aligned(*addresses(given.x, y, given.residual))
     launcher, room = forward_launcher(
         gpu, x, op, rows, y is not None, given.residual_statistics is not None, is_aligned
@@ -175,7 +181,8 @@ def backward(gpu: Gpu, x: TensorSpec, activation: Activation, operands: Any, pla
     dx = x.empty() if dx is None else dx
     vectors = [_vector(x.shape[1], x) if vector is None else vector for vector in vectors]
     is_aligned = are_aligned(*addresses(*operands[:2], dx, dresidual))
-    launcher, room = backward_launcher(gpu, x, activation, is_aligned)
+    rows = 0 if operands[4] is None else operands[4].shape[-2]
+    launcher, room = backward_launcher(gpu, x, activation, rows, is_aligned)
     scratch = _vector(room, x)
     launcher.launch(addresses(*operands, dx, *vectors, dresidual, scratch))
     return places

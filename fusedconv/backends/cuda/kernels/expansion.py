@@ -70,13 +70,14 @@ def moment_parts(gpu: Gpu, first: FusedConv, second: FusedConv, choice: Choice) 
 def launch(gpu: Gpu, first: FusedConv, second: FusedConv, choice: Choice) -> Launch:
     walk = _walk(gpu, first, second, Tile.of(choice))
     # The first epilogue stores nothing, like a prologue. The second weight follows its operands.
-    activation, _ = fused_expression.bind(first.epilogue, second.epilogue, 2)
-    _, epilogue = fused_expression.bind(None, second.epilogue, activation.end + 1)
+    activation = fused_expression.bind_prologue(first.epilogue, 2)
+    weight = 2 + len(first.epilogue.operands)
+    _, epilogue = fused_expression.bind(None, second.epilogue, weight + 1)
     shared = walk.template_arguments(depthwise.window_of(second.weight.shape, second.stride))
     arguments = *shared, first.x.shape[1] // OCTET, activation.type, epilogue.type
     kernel = instance("depthwise::expansion_kernel", *arguments)
     parameters = extended(
-        walk.fixed(weight=activation.end, moments=epilogue.end),
+        walk.fixed(weight=weight, moments=epilogue.end),
         filters=PointerField(pointer(1)),
         activation=activation.parameters,
         epilogue=epilogue.parameters,

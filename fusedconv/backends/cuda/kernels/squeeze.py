@@ -71,7 +71,8 @@ def _sums(moments: TensorSpec, pixels: int, width: int) -> _Sums:
 
 def mean_launch(gpu: Gpu, moments: TensorSpec, pixels: int, epilogue: Fusion) -> Launch:
     """Takes the moments, the epilogue's operands, and its results."""
-    _, images, parts, channels = moments.shape
+    powers, images, parts, channels = moments.shape
+    moments = moments._replace(shape=(1, powers * images, parts, channels))
     depth = power_of_two_from(ceil_div(parts, _IN_FLIGHT))
     width = max(min(_MEAN_THREADS // depth, power_of_two_from(channels)), LANES)
     across, (_, after) = ceil_div(channels, width), bind(None, epilogue, 1)
@@ -79,7 +80,7 @@ def mean_launch(gpu: Gpu, moments: TensorSpec, pixels: int, epilogue: Fusion) ->
         _sums(moments, pixels, width), blocks_across=divisor(across), epilogue=after.parameters
     )
     variant = Variant(_HEADER, instance("squeeze::mean_kernel", after.type), after.emitted)
-    return Launch(variant, parameters, (images * across,), (_MEAN_THREADS,))
+    return Launch(variant, parameters, (powers * images * across,), (_MEAN_THREADS,))
 
 
 def _padded(count: int) -> int:

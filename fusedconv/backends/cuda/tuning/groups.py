@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedconv.backends import nodes as plain
+from fusedconv.backends import gradient_nodes as plain
 from fusedconv.backends.cuda import composed, native
 from fusedconv.backends.cuda.cache_folder import digest
 from fusedconv.backends.cuda.choice import APART, EPILOGUE, MOMENTS, PROLOGUE, Choice
@@ -19,11 +19,11 @@ from fusedconv.backends.cuda.operands import BoundRunner
 from fusedconv.backends.cuda.problems import problem_of
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
-from fusedconv.backends.nodes import Kernel
+from fusedconv.backends.nodes import Kernel, run_in_turn
 from fusedconv.graph.composite import Group, compose, group_of, parts_of
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import pitch_of
-from fusedconv.graph.ops import Composite, Conv, Pointwise
+from fusedconv.graph.ops import Composite, Conv, DataGrad, Pointwise
 from fusedconv.graph.values import TensorSpec, Value
 
 _MOST_CHOICES_FOR_A_PART = 2  # For a kernel that leaves one of the neighbours out.
@@ -63,11 +63,15 @@ class GroupProblem:
         return composed.of_group(part, self.stored(part))
 
     def choices(self, gpu: Gpu) -> Iterator[Choice]:
-        """An epilogue never costs more than its own pass. A prologue and moments can."""
+        """An epilogue never costs more than its own pass. A prologue and moments can.
+
+        A norm's sums in training have better kernels than a part would leave them.
+        """
         group = self.group
         options = {PROLOGUE * bool(group.prologue), 0}, {MOMENTS * bool(group.moments), 0}
         subsets = sorted(map(sum, itertools.product(*options)), reverse=True)
-        for subset in subsets:
+        is_indivisible = group.sums_batch or (group.moments and len(group.moments.inputs) > 1)
+        for subset in subsets[:1] if is_indivisible else subsets:
             joins = subset | EPILOGUE * bool(group.epilogue)
             if joins and (conv := self.composed(joins)):
                 most = None if subset == subsets[0] else _MOST_CHOICES_FOR_A_PART
@@ -86,12 +90,15 @@ def known_problem(op: Composite, inputs: Any, results: Any, kernel_for: Any) -> 
     return GroupProblem(node, kernel_for)
 
 
+def _nameless(op: Any) -> Any:
+    if type(op) is DataGrad:
+        return DataGrad(_nameless(op.conv))
+    return op._replace(layer=None, absorbed=()) if type(op) is Conv else op
+
+
 def group_problem(group: Group, results: list[Value], kernel_for: Any) -> GroupProblem:
     """Equal layers share one."""
-    nodes = [
-        replace(n, op=n.op._replace(layer=None, absorbed=())) if type(n.op) is Conv else n
-        for n in group.nodes
-    ]
+    nodes = [replace(node, op=_nameless(node.op)) for node in group.nodes]
     node: Any = compose(nodes, results)
     specs = (tuple(value.spec for value in values) for values in (node.inputs, node.results))
     return known_problem(node.op, *specs, kernel_for)
@@ -103,25 +110,41 @@ class GroupRunner:
     def __init__(self, gpu: Gpu, p: GroupProblem, choice: Choice, kernel_for: Any) -> None:
         self._inputs, self._results = p.node.inputs, list(p.node.results)
         self.moments: TensorSpec | None = None
-        self._sums = p.group.moments and p.group.moments.result
+        self._steps: list[tuple[Node, Kernel]] = []
         part, conv = taken(p.group, choice.joins), p.composed(choice.joins)
-        self._steps = []
+        if choice.kind == APART:
+            self._add_apart(p, kernel_for)
+            return
         for node in p.group.nodes:
-            if choice.kind == APART or node not in part:
+            if node not in part:
                 self._steps.append((node, kernel_for(node)))
             elif node is part.core and conv:
                 results = [*conv.results]
                 if part.moments:
                     self.moments = conv.moments(gpu, choice)
-                    results[-1] = self._sums = Value(self.moments)
-                    self._results[self._results.index(part.moments.result)] = self._sums
+                    results[-1] = self._in_place_of(part.moments, self.moments)
                 runner = BoundRunner(gpu, conv.bind(gpu, choice), conv.operands, conv.results)
                 runner.launcher.load()
                 fused = Node(node.op, tuple(conv.operands), tuple(results))
                 self._steps.append((fused, Kernel(runner, needs_places=True)))
 
+    def _in_place_of(self, moments: Node, spec: TensorSpec) -> Value:
+        self._results[self._results.index(moments.result)] = sums = Value(spec)
+        return sums
+
+    def _add_apart(self, p: GroupProblem, kernel_for: Any) -> None:
+        """As a plan would run them, where a sum need not have a pass to itself."""
+        (_, core, epilogue, moments), nodes = p.group, p.group.nodes
+        if epilogue and moments and moments.inputs[-1] in epilogue.results:
+            nodes[-2:] = [compose(nodes[-2:], p.stored(Group(epilogue, moments, None, None)))]
+        elif moments and p.group.sums_batch and type(core.op) is Conv:
+            nodes[-2] = summing = replace(core, op=core.op._replace(feeds_norm=True))
+            if spec := kernel_for(summing).moments:
+                summing.results += (self._in_place_of(nodes.pop(), spec),)
+        self._steps = [(node, kernel_for(node)) for node in nodes]
+
     def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        known = plain.run_in_turn(self._steps, dict(zip(self._inputs, operands, strict=True)))
+        known = run_in_turn(self._steps, dict(zip(self._inputs, operands, strict=True)))
         return tuple(known[value] for value in self._results)
 
 
@@ -142,6 +165,7 @@ class GroupSearch:
             for op, *others in node.op.parts
         ]
         maps = [*node.inputs, *(v for v in node.results if v.spec.dtype != torch.float64)]
+        parts += ["over the batch"] * problem.group.sums_batch
         first = problem.group.expansion
         parts += [ConvSearch(problem_of(first), settings).family] if first else []
         self.family = f"{main.family} | {digest(repr((parts, *map(_form, maps))).encode())}"
@@ -181,15 +205,20 @@ class GroupSearch:
         deviations = [weights.get(value, 1) for value in inputs]
         trusted = GroupRunner(self._gpu, p, Choice(APART), plain.kernel_for)
         position = p.node.results.index(moments.result) if moments else None
-        pixels = core.result.spec.count // core.result.spec.shape[0] // core.result.spec.shape[1]
+        channels = core.result.spec.shape[1]
 
         def comparable(results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            """Each image's means and root mean squares, since runners differ in their parts."""
-            if position is None:
+            """Totals of about 1 for each image, since runners differ in their parts."""
+            if position is None or moments is None:
                 return results
-            first, *second = results[position].sum(2) / pixels
-            means = torch.cat([first, *(each.sqrt() for each in second)], 1)
-            return *results[:position], means, *results[position + 1 :]
+            powers, images = moments.result.spec.shape[:2]
+            pixels = core.result.spec.count // (images * channels)
+            first, *second = sums = results[position].view(powers, images, -1, channels).sum(2)
+            if len(moments.inputs) > 1:
+                totals = list(sums / pixels**0.5)
+            else:
+                totals = [first / pixels, *((each / pixels).sqrt() for each in second)]
+            return *results[:position], torch.cat(totals, 1), *results[position + 1 :]
 
         return Trial(
             main,

@@ -3,7 +3,6 @@
 It also takes `into`, aligned memory with the result's strides. That may yet come back elsewhere.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
 from fusedconv.backends.cuda.native import empty, or_else
 from fusedconv.backends.cuda.operands import Conformer, dense_specs
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
-from fusedconv.graph.layout import dense_strides, restrided
+from fusedconv.graph.layout import restrided
 
 Runner = Callable[..., Any]
 
@@ -88,23 +87,6 @@ class SlicePass:
     def __call__(self, sums: Tensor, epilogue: Sequence[Any], into: Tensor) -> Tensor:
         operands = [restrided(sums, self._sums.strides), *(epilogue[i] for i in self._others)]
         return self._run(operands, [into])[0]
-
-
-def mirror_of(p: ConvProblem) -> ConvProblem | None:
-    """The forward convolution that computes this data gradient, if there is one."""
-    if not (p.direction == DATA_GRAD and p.stride == (1, 1) and p.channels_last):
-        return None
-    k, c, *window = p.weight.shape
-    rows, columns = (
-        d * (r - 1) - pad for r, d, pad in zip(window, p.dilation, p.padding, strict=True)
-    )
-    if min(rows, columns) < 0 or p.is_transposed:
-        return None
-    shape = (c * p.groups, k // p.groups, *window)
-    weight = p.weight._replace(shape=shape, strides=dense_strides(shape, True), dtype=p.dtype)
-    return dataclasses.replace(
-        p, weight=weight, padding=(rows, columns), direction=FORWARD, is_mirror=True
-    )
 
 
 class MirroredRunner:

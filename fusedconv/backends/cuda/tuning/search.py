@@ -25,6 +25,7 @@ from fusedconv.backends.cuda.jit.launch import gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm, images
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
+from fusedconv.backends.cuda.problems import mirror_of
 from fusedconv.backends.cuda.tuning import runners, timed
 from fusedconv.backends.cuda.tuning.runners import Runner
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
@@ -140,7 +141,7 @@ class ConvSearch:
 
     @functools.cached_property
     def _mirror(self) -> "ConvSearch | None":
-        forward = runners.mirror_of(self._problem) if self.suits_cudnn else None
+        forward = mirror_of(self._problem) if self.suits_cudnn else None
         return ConvSearch(forward, self._settings) if forward else None
 
     @staticmethod

@@ -31,7 +31,7 @@ def _noise(spec: TensorSpec, deviation: float, generator: torch.Generator) -> Te
     if spec.dtype.is_floating_point:
         flat.normal_(0, deviation, generator=generator)
     else:
-        flat.random_(0, 2, generator=generator)
+        flat.random_(0, 256 if spec.dtype == torch.uint8 else 2, generator=generator)
     return flat.as_strided(spec.shape, spec.strides)
 
 

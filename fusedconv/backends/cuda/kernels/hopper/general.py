@@ -105,6 +105,7 @@ def _takes(gpu: Gpu, p: FusedConv) -> bool:
         and max(p.x.span, p.weight.count) < 2**31
         and p.x.count > 0
         and all(map(fused_expression.is_supported, (p.prologue, p.epilogue)))
+        and not (p.stores_prologue and (rank == 5 or p.x.shape[2:] != p.out_shape[2:]))
         and not (
             p.prologue and any(a.extent == PER_PIXEL for a in fused_expression.accesses(p.prologue))
         )
@@ -207,8 +208,11 @@ class _Tiling(NamedTuple):
         else:
             is_plain = len(p.x.shape) == 4 and not p.prologue
             suits = p.groups == 1 and (p.sums_batch or not p.powers) and (_is_matrix(p) or is_plain)
+        # Four products of many filters leave a pair's terms too few registers.
+        is_crowded = p.epilogue.has_pair and self.products > 2 and self.filters > 32
         return (
             suits
+            and not is_crowded
             and not (p.powers and self.filters <= 2 * LANES)
             and self.products * self.filters // 2 <= _MOST_SUMS
             and self.stages >= _FEWEST_STAGES
@@ -321,7 +325,7 @@ def _input_map(t: _Tiling) -> TensorMap:
 
 def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
     t, (filters, channels, *window) = _tiling(p, choice), p.weight.shape
-    prologue, epilogue = fused_expression.bind(p.prologue, p.epilogue, 2)
+    prologue, epilogue = fused_expression.bind(p.prologue, p.epilogue, 2, p.stores_prologue)
     taps, images, per_image = math.prod(window), p.out_shape[0], math.prod(p.out_shape[2:])
     sizes, box = (channels, filters, taps), (t.depth, t.filters, t.step_taps)
     geometry = _Geometry(
