@@ -78,6 +78,18 @@ class Normed(nn.Module):
         return self.c(F.leaky_relu(self.instance(self.b(y)) + y))
 
 
+class ReadTwice(nn.Module):
+    """A convolution's result goes to a norm and into a concatenation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.last = unit(8, 16, 1), unit(16, 24, 1), unit(48, 8, 1)
+
+    def forward(self, x):
+        y = self.second[0](self.first(x))
+        return self.last(torch.cat([y, self.second[2](self.second[1](y))], 1))
+
+
 def bottlenecks():
     shortcut = unit(32, 64, 1, nn.Identity)
     blocks = Bottleneck(32, 16, downsample=shortcut), Bottleneck(64, 16)
@@ -109,6 +121,7 @@ NETWORKS = {
         ),
         [SUMMED],
     ),
+    "read twice": (ReadTwice, ["batch norm + swish + conv + copy + moments"]),
     "bottlenecks": (bottlenecks, ["batch norm + relu + conv + moments", SUMMED]),
     "growing": (Growing, ["batch norm + relu + conv", SUMMED]),
     "group and instance norm": (Normed, ["conv + bias + moments", SUMMED, "norm gradient factors"]),

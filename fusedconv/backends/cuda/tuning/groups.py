@@ -138,7 +138,7 @@ class GroupRunner:
         if epilogue and moments and moments.inputs[-1] in epilogue.results:
             nodes[-2:] = [compose(nodes[-2:], p.stored(Group(epilogue, moments, None, None)))]
         elif moments and p.group.sums_batch and type(core.op) is Conv:
-            nodes[-2] = summing = replace(core, op=core.op._replace(feeds_norm=True))
+            nodes[nodes.index(core)] = summing = replace(core, op=core.op._replace(feeds_norm=True))
             if spec := kernel_for(summing).moments:
                 summing.results += (self._in_place_of(nodes.pop(), spec),)
         self._steps = [(node, kernel_for(node)) for node in nodes]
