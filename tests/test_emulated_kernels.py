@@ -15,6 +15,7 @@ from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.folder import FoldJob
 from fusedconv.graph import ops
 from fusedconv.graph.expression import FORMULAS, OPERAND, Builder, Symbol
+from fusedconv.graph.layout import mirrored_spec
 from fusedconv.graph.values import describe
 from fusedconv.ops.upfirdn2d_checks import check_upfirdn2d
 from tests import oracle, test_batch_norm, test_pointwise
@@ -126,6 +127,22 @@ def test_max_pool_and_its_gradient(emulation, dtype):
 def test_padding_to_four_channels(emulation):
     x = noise(2, 3, 9, 11)
     assert torch.equal(images.pad_channels(x, HALF), F.pad(x, (0, 0, 0, 0, 0, 1)).half())
+
+
+def test_many_weights_are_mirrored_in_few_launches(gpu_like):
+    shapes = [(40, 8, 3, 3), (8, 24, 1, 1), (48, 24, 3, 2), (30, 5, 1, 4)] * 2
+    groups, device = (1, 1, 2, 3) * 2, gpu_like.device
+    given = [noise(*shape, dtype=HALF, device=device, layout=NHWC) for shape in shapes]
+    likes = [
+        mirrored_spec(describe(w), count).empty() for w, count in zip(given, groups, strict=True)
+    ]
+    for weight, count, mirror in zip(
+        given, groups, run_node(ops.Mirrors(groups), given, likes), strict=True
+    ):
+        right = torch.cat([part.transpose(0, 1) for part in weight.chunk(count)]).flip(2, 3)
+        assert torch.equal(mirror, right)
+        assert torch.equal(weights.mirrored(weight.float().contiguous(), HALF, count), right)
+    assert device == "cuda" or len(gpu_like.launched) == 2 + len(given)
 
 
 def test_weights_are_copied_and_folded(emulation, monkeypatch):

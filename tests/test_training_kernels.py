@@ -178,6 +178,8 @@ def test_our_kernels_run_a_step(monkeypatch, device, name):
     pattern = "conv|data gradient|moments|norm|aten.(cat|upsample)"
     steps = [each for each in launches if re.search(pattern, each.operation)]
     assert [each for each in steps if "PyTorch" in each.kernel or "cuDNN" in each.kernel] == []
+    mirrors = [int(each.split()[1]) for each in operations if each.startswith("mirror")]
+    assert name != "bottlenecks" or device == "cuda" or sum(mirrors) == 9 > 2 * len(mirrors)
     weights = [each.kernel for each in launches if each.operation == "weight gradient"]
     assert weights.count("grouped kernel") >= {"grouped": 1, "depthwise": 2}.get(name, 0)
 

@@ -16,8 +16,18 @@ from fusedconv.graph.graph import Node
 aten = torch.ops.aten
 
 
+def mirror(weight: Tensor, groups: int) -> Tensor:
+    """It is its own inverse."""
+    return weight.flip(2, 3).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def _mirrors(op: ops.Mirrors, operands: list[Any], places: list[Any]) -> list[Tensor]:
+    return list(map(mirror, operands, op.groups))
+
+
 def _data_grad(op: ops.DataGrad, operands: list[Any], places: list[Any]) -> Tensor:
     dy, weight, addend, gate = operands
+    weight = mirror(weight, op.conv.groups) if op.unmirrored else weight
     dx = reference.conv_gradients(op.conv, dy, places[0], weight.to(dy.dtype), True, False)[0]
     return reference.epilogue_grad(dx if addend is None else dx + addend, gate, None, None, False)[
         0
@@ -74,6 +84,7 @@ def _max_pool_grad(op: ops.MaxPoolGrad, operands: list[Any], places: list[Any]) 
 
 _FUNCTIONS: dict[type, Callable[..., Any]] = {
     ops.DataGrad: _data_grad,
+    ops.Mirrors: _mirrors,
     ops.WeightGrad: _weight_grad,
     ops.EpilogueGrad: _epilogue_grad,
     ops.ActivationGrad: _activation_grad,

@@ -94,3 +94,10 @@ def covers(value: Value) -> bool:
     own, root = value.spec, value.root.spec
     is_alike = own == root or (own.count, own.dtype) == (root.count, root.dtype)
     return is_alike and value.offset == 0 and is_dense(*own[:2]) and is_dense(*root[:2])
+
+
+def mirrored_spec(weight: TensorSpec, groups: int) -> TensorSpec:
+    """See `ops.Mirrors`."""
+    filters, channels, *window = weight.shape
+    shape = channels * groups, filters // groups, *window
+    return weight._replace(shape=shape, strides=dense_strides(shape, True))

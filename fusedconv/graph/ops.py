@@ -361,9 +361,22 @@ class DataGrad(NamedTuple):
     """
 
     conv: Conv
+    unmirrored: TensorSpec | None = None  # With this, it is given the mirror of such a weight.
 
     def __str__(self) -> str:
         return "data gradient"
+
+
+class Mirrors(NamedTuple):
+    """Weights -> each with its groups' filters and channels exchanged, and its window flipped.
+
+    With those, a data gradient of stride 1 is a forward convolution.
+    """
+
+    groups: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"mirror {len(self.groups)} weights"
 
 
 class WeightGrad(NamedTuple):
@@ -448,4 +461,4 @@ def slopes_size(count: int, dtype: torch.dtype, activation: Activation) -> int:
 Forward = Call | Copy | Draw | Conv | Norm | LiveNorm | Epilogue | MaxPool | Fold | Folds | Joined
 Backward = DataGrad | WeightGrad | EpilogueGrad | ActivationGrad | NormGrad | MaxPoolGrad
 Norms = GroupNorm | Moments | NormFactors | GradientFactors | LayerNorm | LayerNormGrad
-Op = Forward | Backward | Norms | Pointwise | Concatenation | Mean | Excite | Composite
+Op = Forward | Backward | Norms | Pointwise | Concatenation | Mean | Excite | Composite | Mirrors

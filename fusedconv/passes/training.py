@@ -22,7 +22,7 @@ from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.slices import write_slices
 from fusedconv.passes.statistics import MomentsOf, offer_moments, share_norms_work, withdraw_moments
 from fusedconv.passes.sums import join_sums
-from fusedconv.passes.weights import gather_gradients, gather_weights
+from fusedconv.passes.weights import gather_gradients, gather_mirrors, gather_weights
 from fusedconv.passes.writes import remove_writes
 
 
@@ -40,6 +40,7 @@ class Backend(NamedTuple):
     record: Record
     choose_parts: Choose
     moments_of: MomentsOf
+    mirrors_weight: Callable[[Node], bool]
     foresee: Callable[..., None]
 
 
@@ -90,6 +91,7 @@ class TrainingGraphs:
         graph = remove_dead_code(norms.recompute(graph, self._recomputed))
         foreign_views = self._connect(graph := fuse_backward(remove_writes(graph)))
         graph = _outputs_last(self._composed(_with_chains(graph)))
+        graph = gather_mirrors(graph, self._backend.mirrors_weight)
         graph.nodes[:0] = map(_view_again, foreign_views)
         graph = separate_boundaries(graph, promised, self.replays)
         pairs = zip(returned, graph.outputs, strict=True)

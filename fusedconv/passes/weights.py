@@ -1,16 +1,20 @@
-"""Keeps the casts and folds of weights from costing a launch each.
+"""Keeps the casts, folds and mirrors of weights from costing a launch each.
 
 For inference they leave the call, to be redone only when a weight changes. In training the weights
 change all the time, so they are gathered into one node.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from fusedconv.graph.composite import compose, parts_of
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.ops import FOLD_TERM, Copy, Fold, Folds
+from fusedconv.graph.layout import dense_strides, mirrored_spec, same_order
+from fusedconv.graph.ops import FOLD_TERM, Composite, Copy, DataGrad, Fold, Folds, Mirrors
 from fusedconv.graph.values import Value
 
 MOST_DIMENSIONS = 5
@@ -69,4 +73,34 @@ def gather_gradients(graph: Graph, gradients: Iterable[Value]) -> Graph:
     last = graph.nodes[end:]
     taken = dict.fromkeys(node for node in last if _is_fold(node, device) and node.result in final)
     graph.nodes[end:] = [n for n in last if n not in taken] + _gathered(list(map(_as_fold, taken)))
+    return graph
+
+
+def _data_gradient(node: Node) -> tuple[list[Node], Node | None]:
+    """The node's parts, and that among them."""
+    parts = parts_of(node) if type(node.op) is Composite else [replace(node)]
+    return parts, next((part for part in parts if type(part.op) is DataGrad), None)
+
+
+def gather_mirrors(graph: Graph, mirrors_weight: Callable[[Node], bool]) -> Graph:
+    """Those that data gradients would make one by one, of the weights that the graph receives."""
+    made, pinned = graph.producers(), graph.pinned()
+    mirrors: dict[torch.dtype, dict[tuple[Value, int], Value]] = defaultdict(dict)
+    for position, node in enumerate(graph.nodes):
+        parts, core = _data_gradient(node)
+        if core is None or type(op := core.op) is not DataGrad:
+            continue
+        (dy, weight, *others), groups = core.inputs, op.conv.groups
+        shape, strides, dtype, _ = weight.spec
+        is_ready = dtype == dy.spec.dtype and same_order(shape, strides, dense_strides(shape, True))
+        if is_ready and weight not in made and weight.root not in pinned and mirrors_weight(node):
+            mirror = Value(mirrored_spec(weight.spec, groups))
+            core.inputs = dy, mirrors[dtype].setdefault((weight, groups), mirror), *others
+            core.op = op._replace(unmirrored=weight.spec)
+            is_whole = type(node.op) is Composite
+            whole = compose(parts, node.results, node.op.choice) if is_whole else core  # type: ignore[union-attr]
+            graph.nodes[position] = replace(whole, layers=node.layers)
+    for each in mirrors.values():
+        weights, counts = zip(*each, strict=True)
+        graph.nodes.insert(0, Node(Mirrors(counts), weights, tuple(each.values())))
     return graph

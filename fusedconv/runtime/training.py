@@ -41,6 +41,7 @@ _BACKEND = Backend(
     _record_derivative,
     functools.partial(cuda_nodes.choose_parts, False),
     functools.partial(cuda_nodes.moments_of, False),
+    cuda_nodes.mirrors_weight,
     functools.partial(foresight.start_compiling, False),
 )
 

@@ -46,6 +46,7 @@ class ComposedConv(NamedTuple):
     operands: list[Value]
     wanted: list[TensorSpec | None]  # None for an operand that is taken as it comes.
     results: list[Value]
+    mirrored_groups: int = 0  # See `Bound`.
 
     @property
     def p(self) -> FusedConv:
@@ -72,8 +73,8 @@ class ComposedConv(NamedTuple):
         return self._ask(gpu, "launch", choice)
 
     def bind(self, gpu: Gpu, choice: Choice) -> Bound:
-        launch, groups = self.launch(gpu, choice), self.p.groups * (self.form == _MIRRORED)
-        return Bound(launch, self.operands, self.wanted, self.results, groups)
+        launch = self.launch(gpu, choice)
+        return Bound(launch, self.operands, self.wanted, self.results, self.mirrored_groups)
 
 
 def _with_row(spec: TensorSpec) -> TensorSpec:
@@ -165,7 +166,10 @@ def _of_gradient(group: Group, results: Sequence[Value]) -> ComposedConv | None:
     mirror = mirror_of(p)
     if not (mirror and (conv := _with_neighbours(mirror, inputs, group, results))):
         return None
-    return conv._replace(form=_MIRRORED, wanted=[conv.wanted[0], None, *conv.wanted[2:]])
+    conv = conv._replace(form=_MIRRORED)
+    if group.core.op.unmirrored:  # type: ignore[union-attr]
+        return conv
+    return conv._replace(wanted=[conv.wanted[0], None, *conv.wanted[2:]], mirrored_groups=p.groups)
 
 
 def _with_neighbours(

@@ -53,7 +53,7 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
     choices = timed.choices(gpu, p) if tune else []
     if not choices and (tune or p.has_epilogue) and (mirror := problems.mirror_of(p)):
-        yield from [weights.mirroring_launcher(gpu, p.weight, p.dtype)] if p.groups == 1 else ()
+        yield from weights.mirroring_launchers(gpu, (p.weight,), (p.groups,), p.dtype)
         p = mirror
     for choice in candidates.choices(gpu, p):
         if tune or choice.kind in (STEM, HALO):

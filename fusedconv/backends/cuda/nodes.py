@@ -18,6 +18,7 @@ from fusedconv.backends.cuda.operands import Bound, BoundRunner
 from fusedconv.backends.cuda.problems import (
     forward_problem,
     joined_problem_of,
+    mirror_of,
     problem_of,
     specs_of,
 )
@@ -82,6 +83,17 @@ def moments_of(tune: bool, node: Node) -> TensorSpec | None:
     return kernel_for(node, tune).moments
 
 
+def mirrors_weight(node: Node) -> bool:
+    """Whether the kernel of a data gradient, or of a `Composite` around one, would do that."""
+    group = group_of(parts_of(node)) if type(node.op) is ops.Composite else Group.alone(node)
+    problem = problem_of(group.core)
+    if not native.is_gpu(device := problem.x.device):
+        return mirror_of(problem) is not None
+    if group.core is not node:
+        return bool((fused := composed.of_group(group, node.results)) and fused.mirrored_groups)
+    return native.runs_on(device) and conv.select(problem, device, False).choice.mirrored
+
+
 def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> Kernel | None:
     """`run` takes the runner, the operands and the places."""
     if not native.runs_on(problem.x.device):
@@ -107,9 +119,17 @@ def _conv(node: Node, op: ops.Conv, tune: bool) -> Kernel | None:
 
 def _data_grad(node: Node, op: ops.DataGrad, tune: bool) -> Kernel | None:
     def run(runner: Any, operands: list[Any], places: list[Any]) -> Tensor:
+        runner = runner.forward if op.unmirrored else runner
         return runner(*operands[:2], None, None, *operands[2:], into=places[0])
 
-    return _convolution(problem_of(node), tune, run)
+    # PyTorch's settings may have changed since the weight was mirrored.
+    is_stale = op.unmirrored and not mirrors_weight(node)
+    return None if is_stale else _convolution(problem_of(node), tune, run)
+
+
+def _mirrors(node: Node, op: ops.Mirrors, tune: bool) -> Kernel:
+    run = functools.partial(weights.mirror_into, op.groups)
+    return Kernel(run, "weight copy kernel", needs_places=True)
 
 
 def _weight_grad(node: Node, op: ops.WeightGrad, tune: bool) -> Kernel | None:
@@ -276,6 +296,7 @@ _BUILDERS: dict[type, Callable[..., Kernel | None]] = {
     ops.MaxPool: _max_pool,
     ops.Folds: _folds,
     ops.DataGrad: _data_grad,
+    ops.Mirrors: _mirrors,
     ops.WeightGrad: _weight_grad,
     ops.EpilogueGrad: _epilogue_grad,
     ops.ActivationGrad: _activation_grad,

@@ -7,7 +7,7 @@ from typing import Any
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem, JoinedProblem
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
-from fusedconv.graph.layout import dense_strides, pitch_of
+from fusedconv.graph.layout import mirrored_spec, pitch_of
 from fusedconv.graph.values import TensorSpec
 
 # A problem remembers its runner, so equal layers and later plans share one.
@@ -45,7 +45,7 @@ def problem_of(node: Any) -> ConvProblem:
     op, specs, result, absent = node.op, specs_of(node), node.result.spec, (None,) * 4
     if type(op) is ops.DataGrad:
         dy, weight, addend, gate = specs
-        forward = forward_problem(op.conv, (result, weight, *absent), dy)
+        forward = forward_problem(op.conv, (result, op.unmirrored or weight, *absent), dy)
         return forward.gradient(DATA_GRAD, bool(addend), bool(gate))
     if type(op) is ops.WeightGrad:
         return forward_problem(op.conv, (specs[0], result, *absent), specs[1]).gradient(WEIGHT_GRAD)
@@ -56,14 +56,13 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
     """The forward convolution that computes this data gradient, if there is one."""
     if not (p.direction == DATA_GRAD and p.stride == (1, 1) and p.channels_last):
         return None
-    k, c, *window = p.weight.shape
+    window = p.weight.shape[2:]
     rows, columns = (
         d * (r - 1) - pad for r, d, pad in zip(window, p.dilation, p.padding, strict=True)
     )
     if min(rows, columns) < 0 or p.is_transposed:
         return None
-    shape = (c * p.groups, k // p.groups, *window)
-    weight = p.weight._replace(shape=shape, strides=dense_strides(shape, True), dtype=p.dtype)
+    weight = mirrored_spec(p.weight, p.groups)._replace(dtype=p.dtype)
     return dataclasses.replace(
         p, weight=weight, padding=(rows, columns), direction=FORWARD, is_mirror=True
     )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedconv.backends import gradient_nodes
 from fusedconv.backends import nodes as plain
 from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.jit.compiler import Variant, instance
@@ -26,7 +27,7 @@ from fusedconv.backends.cuda.jit.structs import (
 from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.graph.graph import Node
-from fusedconv.graph.layout import dense_strides, restrided
+from fusedconv.graph.layout import dense_strides, mirrored_spec, restrided
 from fusedconv.graph.ops import FOLD_TERM, Fold, Folds
 from fusedconv.graph.values import TensorSpec, Value, describe
 
@@ -102,29 +103,51 @@ def launcher_for(gpu: Gpu, copies: tuple[Geometry, ...]) -> Launcher:
     return Launcher(gpu, [Launch(variant, parameters, (blocks,), (_WARP, _WARPS))])
 
 
+def _mirror_geometry(weight: TensorSpec, dtype: torch.dtype, groups: int) -> Geometry:
+    """It writes from the last tap backwards. A weight with groups is dense and channels-last."""
+    k, c, r, s = weight.shape
+    if groups == 1:
+        strides = 1, r * s * k, -s * k, -k
+    else:
+        k, taps = k // groups, r * s
+        weight = weight._replace(shape=(groups, k, c, taps), strides=(k * taps * c, taps * c, 1, c))
+        strides = c * taps * k, 1, taps * k, -k
+    return _geometry(weight, weight._replace(strides=strides, dtype=dtype), False)
+
+
 @functools.lru_cache(1024)
-def mirroring_launcher(gpu: Gpu, weight: TensorSpec, dtype: torch.dtype) -> Launcher:
-    k, _, r, s = weight.shape
-    backwards = weight._replace(strides=(1, r * s * k, -s * k, -k), dtype=dtype)
-    return launcher_for(gpu, (_geometry(weight, backwards, False),))
+def mirroring_launchers(
+    gpu: Gpu, weights: tuple[TensorSpec, ...], groups: tuple[int, ...], dtype: torch.dtype
+) -> list[Launcher]:
+    copies = tuple(map(_mirror_geometry, weights, itertools.repeat(dtype), groups))
+    starts = range(0, len(copies), _MOST_COPIES)
+    return [launcher_for(gpu, copies[i : i + _MOST_COPIES]) for i in starts]
+
+
+def mirror_into(groups: tuple[int, ...], weights: list[Tensor], places: list[Tensor]) -> Any:
+    """Runs a `Mirrors` node, whose weights have one dtype."""
+    gpu, addresses = gpu_of(places[0].get_device()), list[int]()
+    for weight, place in zip(weights, places, strict=True):
+        taps = place.shape[2] * place.shape[3]
+        last_tap = place.data_ptr() + (taps - 1) * place.shape[1] * place.itemsize
+        addresses += weight.data_ptr(), last_tap, *[0] * (_POINTERS - 2)
+    launchers = mirroring_launchers(gpu, tuple(map(describe, weights)), groups, places[0].dtype)
+    for i, launcher in enumerate(launchers):
+        launcher.launch(addresses[i * _MOST_COPIES * _POINTERS :][: _MOST_COPIES * _POINTERS])
+    return places
 
 
 def _plain_mirror(weight: Tensor, dtype: torch.dtype, groups: int = 1) -> Tensor:
-    flipped = weight.flip(2, 3).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).to(dtype)
+    flipped = gradient_nodes.mirror(weight, groups).to(dtype)
     return restrided(flipped, dense_strides(flipped.shape, True))
 
 
 @native.or_else(_plain_mirror)
 def mirrored(weight: Tensor, dtype: torch.dtype, groups: int = 1) -> Tensor:
-    """Channels-last, with each group's filters and channels exchanged and the window flipped."""
-    if groups > 1:
-        return _plain_mirror(weight, dtype, groups)
-    (k, c, r, s), device = weight.shape, weight.get_device()
-    result = empty((c, k, r, s), dense_strides((c, k, r, s), True), dtype, device)
-    last_tap = result.data_ptr() + (r * s - 1) * k * dtype.itemsize
-    launcher = mirroring_launcher(gpu_of(device), describe(weight), dtype)
-    launcher.launch((weight.data_ptr(), last_tap, *[0] * (_POINTERS - 2)))
-    return result
+    """For a data gradient outside a plan. See `ops.Mirrors`."""
+    weight = weight if groups == 1 else restrided(weight, dense_strides(weight.shape, True))
+    shape, strides, *_ = mirrored_spec(describe(weight), groups)
+    return mirror_into((groups,), [weight], [empty(shape, strides, dtype, weight.get_device())])[0]
 
 
 def _are_plain(vectors: Sequence[Value | None]) -> bool:

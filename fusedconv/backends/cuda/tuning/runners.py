@@ -93,12 +93,12 @@ class MirroredRunner:
     """A data gradient, by a runner of its `mirror_of`."""
 
     def __init__(self, forward: Any, groups: int) -> None:
-        self._forward, self.workspace_bytes = forward, forward.workspace_bytes
+        self.forward, self.workspace_bytes = forward, forward.workspace_bytes
         self._groups = groups
 
     def __call__(self, dy: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
         mirrored = weights.mirrored(weight, dy.dtype, self._groups)
-        return self._forward(dy, mirrored, *epilogue, into=into)
+        return self.forward(dy, mirrored, *epilogue, into=into)
 
 
 class GroupedRunner:
