@@ -172,10 +172,12 @@ class Writer:
     def upsample(self, v):
         if other := self.pick(lambda other: other.level == v.level - 1):
             crop, c = f"[:, :, : {other}.size(2), : {other}.size(3)]", v.channels
+            doubled = f"F.interpolate({v}, scale_factor=2)"
             source = self.rng.choice(
                 [
                     f"F.interpolate({v}, {other}.shape[2:], mode='bilinear')",
-                    f"F.interpolate({v}, scale_factor=2){crop}",
+                    f"{doubled}{crop}",
+                    f"{self.member(f'nn.Conv2d({c}, {c}, 3, 1, 1)')}({doubled}){crop}",
                     f"{self.member(f'nn.ConvTranspose2d({c}, {c}, 2, 2)')}({v}){crop}",
                 ]
             )

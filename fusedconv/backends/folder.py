@@ -46,6 +46,6 @@ class Folder:
         for op, operands, result in self._jobs:
             exact = nodes.fold(op, operands, result.dim())
             result.copy_(exact)
-            is_scaled_weight = operands[3] is not None and operands[1] is None
-            if is_on_host and is_scaled_weight and result.dtype == torch.float16:
+            may_grow = op.spreads or (operands[3] is not None and operands[1] is None)
+            if is_on_host and may_grow and result.dtype == torch.float16:
                 self.has_overflowed |= bool((result.isinf() & exact.isfinite()).any())

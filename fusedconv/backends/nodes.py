@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedconv.activations import IDENTITY
@@ -144,6 +145,11 @@ def _live_norm(op: LiveNorm, operands: list[Any], places: list[Any]) -> Any:
     return reference.activate(z, op.activation), torch.stack([mean, inverse, scale, shift]), saved
 
 
+def _spread(weight: Tensor) -> Tensor:
+    padded = F.pad(weight.flip(2, 3), (1, 1, 1, 1))
+    return padded.unfold(2, 2, 1).unfold(3, 2, 1).sum((4, 5))
+
+
 def fold(
     op: Fold, operands: Sequence[Any], rank: int, dtype: torch.dtype = torch.float64
 ) -> Tensor:
@@ -155,6 +161,7 @@ def fold(
             None if v is None else reference.along(v.to(dtype), 0, rank) for v in vectors
         )
         term: Any = op.fill if source is None else source.to(dtype)
+        term = _spread(term) if op.spreads else term
         term = term if mean is None else term - mean
         term = term if gamma is None else term * gamma
         term = term if variance is None else term / (variance + eps).sqrt()

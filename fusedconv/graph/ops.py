@@ -311,10 +311,12 @@ class Fold(NamedTuple):
     """(source, mean, gamma, variance, beta) for each `eps`, with channels along dimension 0.
 
     The result is the sum of their (source - mean) * gamma / sqrt(variance + eps) + beta.
+    One that `spreads` first flips a 2-D window, and adds each tap to 2x2 taps of one a size larger.
     """
 
     eps: tuple[float, ...] = (0.0,)
     fill: float = 0.0  # Stands in for an absent source.
+    spreads: bool = False
 
     def __str__(self) -> str:
         return "fold"

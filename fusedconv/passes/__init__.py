@@ -1,6 +1,7 @@
 """Turns a recorded graph into one that a backend runs. A pass may reuse its argument's parts."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fusedconv.graph.graph import Graph
 from fusedconv.passes import composition
@@ -19,6 +20,7 @@ from fusedconv.passes.precision import narrow
 from fusedconv.passes.recognition import recognise
 from fusedconv.passes.slices import write_slices
 from fusedconv.passes.statistics import MomentsOf, share_norms_work
+from fusedconv.passes.upsampling import IsFaster, MaySum, absorb_upsampling
 from fusedconv.passes.weights import hoist_folds
 from fusedconv.passes.writes import remove_writes
 
@@ -40,21 +42,26 @@ def simplify(graph: Graph, channels_last: bool, may_fold: MayFold) -> Graph:
     return remove_dead_code(choose_layouts(fuse(graph, may_fold), channels_last))
 
 
-def for_inference(
-    graph: Graph,
-    channels_last: bool,
-    may_fold: MayFold,
-    choose_joins: Choose,
-    choose_parts: composition.Choose,
-    moments_of: MomentsOf,
-    foresee: Callable[..., None],
-) -> Graph:
+class Backend(NamedTuple):
     """`foresee` is shown the graph, and what could be joined in it, before any kernel is chosen."""
+
+    choose_joins: Choose
+    is_faster: IsFaster
+    choose_parts: composition.Choose
+    moments_of: MomentsOf
+    foresee: Callable[..., None]
+
+
+def for_inference(
+    graph: Graph, channels_last: bool, may_fold: MayFold, may_sum: MaySum, backend: Backend
+) -> Graph:
     promised = [value.spec for value in graph.outputs]
     graph = hoist_folds(simplify(graph, channels_last, may_fold))
     graph = alternate_directions(write_slices(fuse_pointwise(graph)))
-    foresee(graph, groups := joinable(graph), composition.composable(graph))
-    graph = composition.compose_kernels(join_neighbours(graph, groups, choose_joins), choose_parts)
-    graph = separate_boundaries(share_norms_work(graph, moments_of), promised, replays=True)
+    backend.foresee(graph, groups := joinable(graph), composition.composable(graph))
+    graph = join_neighbours(graph, groups, backend.choose_joins)
+    graph = absorb_upsampling(graph, may_sum, backend.is_faster)
+    graph = composition.compose_kernels(graph, backend.choose_parts)
+    graph = separate_boundaries(share_norms_work(graph, backend.moments_of), promised, replays=True)
     place([graph])
     return graph

@@ -18,6 +18,15 @@ class Overflow(Exception):
     """A weight has grown too large for the way in which this plan folds it."""
 
 
+_BACKEND = passes.Backend(
+    cuda_nodes.choose_joins,
+    cuda_nodes.is_faster,
+    functools.partial(cuda_nodes.choose_parts, True),
+    functools.partial(cuda_nodes.moments_of, True),
+    lambda *shown: foresight.start_compiling(True, *shown),
+)
+
+
 class _Bound(NamedTuple):
     folded: FoldedWeights | None
     binding: Binding | None  # None on a CPU, where each call has an arena of its own.
@@ -29,14 +38,9 @@ class Inference:
     ) -> None:
         self._workspaces = options.workspaces
         self._weights = dict(zip(graph.weights, weights, strict=True))
+        may_fold = functools.partial(range_check.may_fold, self._weights)
         self.graph = graph = passes.for_inference(
-            graph,
-            options.channels_last,
-            functools.partial(range_check.may_fold, self._weights),
-            cuda_nodes.choose_joins,
-            functools.partial(cuda_nodes.choose_parts, True),
-            functools.partial(cuda_nodes.moments_of, True),
-            functools.partial(foresight.start_compiling, True),
+            graph, options.channels_last, may_fold, functools.partial(may_fold, gain=4), _BACKEND
         )
         kernels = [cuda_nodes.kernel_for(node, tune=True) for node in graph.nodes]
         self._program = Program(graph, kernels, is_placed=True, captures=options.captures)

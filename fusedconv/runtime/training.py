@@ -42,7 +42,7 @@ _BACKEND = Backend(
     functools.partial(cuda_nodes.choose_parts, False),
     functools.partial(cuda_nodes.moments_of, False),
     cuda_nodes.mirrors_weight,
-    functools.partial(foresight.start_compiling, False),
+    lambda *shown: foresight.start_compiling(False, *shown),
 )
 
 

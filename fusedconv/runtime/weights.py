@@ -87,18 +87,18 @@ class RangeCheck:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[bool, list[Tensor]]] = {}
 
-    def may_fold(self, weights: Weights, *operands_and_eps: Any) -> bool:
+    def may_fold(self, weights: Weights, *operands_and_eps: Any, gain: int = 1) -> bool:
         *operands, eps = operands_and_eps
         present = list(filter(None, operands))
         if not all(v.root in weights and v.spec.dtype == v.root.spec.dtype for v in present):
             return False
-        key = eps, *[_identity(value, weights) for value in operands]
+        key = eps, gain, *[_identity(value, weights) for value in operands]
         if key not in self._known:
             weight, gamma, variance = (value and tensor_of(value, weights) for value in operands)
             if weight.is_cuda and torch.cuda.is_current_stream_capturing():
                 return False
             largest = weight.abs().nan_to_num(0, 0).flatten(1).amax(1)
-            scaled = nodes.fold(Fold((eps,)), (largest, None, gamma, variance, None), 1)
+            scaled = gain * nodes.fold(Fold((eps,)), (largest, None, gamma, variance, None), 1)
             overflows = scaled.half().isinf() & scaled.isfinite()
             self._known[key] = not overflows.any(), [weights[value.root] for value in present]
         return self._known[key][0]

@@ -38,10 +38,11 @@ struct FoldTerm {
 struct FoldJob {
   void* result;
   int64_t dtype, count, shape[kFoldRank], strides[kFoldRank], term_count;
+  int64_t spreads;  // See `load_spread`.
   FoldTerm terms[2];
 };
 
-static_assert(sizeof(WatchedTensor) == 4 * 8 && sizeof(FoldJob) == (14 + 2 * 21) * 8);
+static_assert(sizeof(WatchedTensor) == 4 * 8 && sizeof(FoldJob) == (15 + 2 * 21) * 8);
 
 struct RefoldParams {
   const WatchedTensor* watched;
@@ -109,6 +110,20 @@ __device__ double load(const void* data, int64_t dtype, int64_t place) {
   }
 }
 
+// The source's window is one smaller than the result's. It is flipped, and each tap counts for 2x2.
+__device__ double load_spread(const FoldJob& job, const FoldTerm& term, const int64_t* index) {
+  const int64_t rows = job.shape[2] - 1, columns = job.shape[3] - 1, *strides = term.strides;
+  double sum = 0;
+#pragma unroll 1
+  for (int i = 0; i < 4; ++i) {
+    const int64_t row = rows - index[2] - i / 2, column = columns - index[3] - i % 2;
+    if (row < 0 || row >= rows || column < 0 || column >= columns) continue;
+    const int64_t tap = row * strides[2] + column * strides[3];
+    sum += load(term.source, term.dtype, index[0] * strides[0] + index[1] * strides[1] + tap);
+  }
+  return sum;
+}
+
 __device__ void fold_element(const FoldJob& job, int64_t element, int* overflowed) {
   int64_t index[kFoldRank];
 #pragma unroll
@@ -129,15 +144,17 @@ __device__ void fold_element(const FoldJob& job, int64_t element, int* overflowe
   double sum = 0;
   for (int t = 0; t < job.term_count; ++t) {
     const FoldTerm& term = job.terms[t];
-    double value = term.source ? load(term.source, term.dtype, place(term.strides)) : term.fill;
+    double value = job.spreads   ? load_spread(job, term, index)
+                   : term.source ? load(term.source, term.dtype, place(term.strides))
+                                 : term.fill;
     if (term.mean.data) value -= at(term.mean);
     if (term.gamma.data) value *= at(term.gamma);
     if (term.variance.data) value /= sqrt(at(term.variance) + term.eps);
     if (term.beta.data) value += at(term.beta);
     sum = t == 0 ? value : sum + value;
   }
-  const bool is_scaled_weight = job.terms[0].variance.data && !job.terms[0].mean.data;
-  if (is_scaled_weight && DType(job.dtype) == DType::kHalf && isfinite(sum) && fabs(sum) >= 65520) {
+  const bool may_grow = job.spreads || (job.terms[0].variance.data && !job.terms[0].mean.data);
+  if (may_grow && DType(job.dtype) == DType::kHalf && isfinite(sum) && fabs(sum) >= 65520) {
     *overflowed = 1;
   }
   store_as(DType(job.dtype), job.result, place(job.strides), sum);

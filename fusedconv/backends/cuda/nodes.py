@@ -55,6 +55,14 @@ def _tuned_kernel_for(node: Node) -> Kernel:
     return kernel_for(node, tune=True)
 
 
+def is_faster(one: Node, other: Node) -> bool:
+    """For two convolutions. Where nothing may be timed, the second stays."""
+    if not native.is_gpu(one.result.spec.device):
+        return True  # The reference gains nothing, but then runs what a GPU may.
+    first, second = (_tuned_kernel_for(node).microseconds for node in (one, other))
+    return first is not None and second is not None and first < second
+
+
 def choose_parts(
     tune: bool, group: Group, stored: Callable[[Group], list[Value]]
 ) -> tuple[Any, Group]:

@@ -17,7 +17,7 @@ from fusedconv.graph.ops import FOLD_TERM
 # The structs of include/fusedconv/fold.cuh.
 _RANK, _TERMS = 5, 2
 _WATCHED = struct.Struct("4q")
-_JOB = struct.Struct("14q")
+_JOB = struct.Struct("15q")
 _TERM = struct.Struct("19q2d")
 _THREADS = 256
 VARIANTS = Variant("fold.cuh", "sample_weights_kernel"), Variant("fold.cuh", "fold_weights_kernel")
@@ -62,8 +62,8 @@ def _pack_term(source: Any, vectors: list[Any], eps: float, fill: float) -> byte
 
 def _pack_job(job: FoldJob) -> bytes:
     op, operands, y = job
-    geometry = *_padded(y.shape, 1), *_padded(y.stride(), 0)
-    packed = _JOB.pack(y.data_ptr(), DTYPE_CODES[y.dtype], y.numel(), *geometry, len(op.eps))
+    geometry = *_padded(y.shape, 1), *_padded(y.stride(), 0), len(op.eps), op.spreads
+    packed = _JOB.pack(y.data_ptr(), DTYPE_CODES[y.dtype], y.numel(), *geometry)
     for index, eps in enumerate(op.eps):
         source, *vectors = operands[index * FOLD_TERM : (index + 1) * FOLD_TERM]
         packed += _pack_term(source, vectors, eps, op.fill)
