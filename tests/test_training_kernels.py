@@ -202,6 +202,26 @@ def test_a_step_is_as_accurate_as_pytorchs(monkeypatch, device, name, is_tuned):
     run_step(name, device, contextlib.nullcontext())
 
 
+@each_network
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=emulated), on_hopper])
+def test_an_inf_reaches_the_gradients_that_it_does_in_pytorch(monkeypatch, device, name):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model, x = NETWORKS[name][0]().to(device), noise(4, 8, 13, 18, device=device)
+
+    def spoilt(model):
+        with torch.autocast(device, BFLOAT):
+            y = model(x)
+        dy = torch.ones_like(y)
+        dy[1, :, 2, 3] = torch.inf
+        return [
+            not each.isfinite().all() for each in torch.autograd.grad(y, [*model.parameters()], dy)
+        ]
+
+    expected = spoilt(copy.deepcopy(model))
+    with tuning(OURS) if device == "cpu" else forced():
+        assert spoilt(fuse(model)) == expected and any(expected)
+
+
 def checkpointed(model, a, b):
     return siamese(functools.partial(checkpoint, model, use_reentrant=False), a, b)
 

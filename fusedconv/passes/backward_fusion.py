@@ -86,10 +86,23 @@ _METHODS: dict[type, Callable[[_Fuser, Node], Node | None]] = {
 }
 
 
+def _narrow_early(graph: Graph) -> Graph:
+    """A cast joins the chain that makes its operand only if nothing else reads that chain first."""
+    producers, pinned = graph.producers(), graph.pinned()
+    positions = {node: i for i, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        if type(node.op) is ops.Copy and (maker := producers.get(x := node.inputs[0])):
+            narrows = node.result.spec.dtype.itemsize < x.spec.dtype.itemsize
+            if narrows and pinned.isdisjoint((x.root, node.result)):
+                positions[node] = positions[maker]
+    graph.nodes.sort(key=positions.__getitem__)
+    return graph
+
+
 def fuse_backward(graph: Graph) -> Graph:
     fuser, nodes = _Fuser(graph), []
     for node in graph.nodes:
         method = _METHODS.get(type(node.op))
         nodes.append((method and method(fuser, node)) or node)
     graph.nodes = [node for node in nodes if node not in fuser.dropped]
-    return graph
+    return _narrow_early(graph)

@@ -142,11 +142,6 @@ def can_run(gpu: Gpu, p: FusedConv, choice: Choice) -> bool:
     return _takes(gpu, p) and _Plan(gpu, p, _tile_of(choice)).resident > 0
 
 
-def moment_parts(gpu: Gpu, p: FusedConv, choice: Choice) -> int:
-    """It takes no problem that asks for moments."""
-    return 0
-
-
 def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
     tile = _tile_of(choice)
     plan, (_, epilogue) = _Plan(gpu, p, tile), fused_expression.bind(None, p.epilogue, 2)
