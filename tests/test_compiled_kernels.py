@@ -118,7 +118,7 @@ def graphs_of(network, dtype, trains):
     shown, model, x = [], network(), torch.randn(2, 3, 32, 32)
 
     def show(tune, graph, *joinable):
-        shown.append((replace(graph, nodes=[*graph.nodes]), *joinable))
+        shown.append((replace(graph, nodes=[*graph.nodes]), *map(list, joinable)))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(foresight, "start_compiling", show)
@@ -153,6 +153,9 @@ def test_a_networks_kernels_compile(gpu, network, dtype, trains, expected):
     ]
     names = assert_all_compile(found, gpu)
     assert names >= expected
+    if trains and gpu.capability == compiler.HOPPER:
+        kernels = [x.variant.kernel for each in found for x in getattr(each, "launches", ())]
+        assert any("general_conv" in name and "Unstored" in name for name in kernels)
     if network is small_resnet:
         assert names & TENSOR_CORES == (TENSOR_CORES if gpu.capability == (9, 0) else set())
 

@@ -23,7 +23,8 @@ from fusedconv.graph.ops import (
 
 def _moments(op: Moments, operands: list[Any], places: list[Any]) -> Tensor:
     """Everything goes into the first part."""
-    x, moments, dims = operands[0], places[0].zero_(), (*[0] * op.over_batch, *_sides(operands[0]))
+    x, moments = operands[0], places[0].zero_()
+    dims = *[0] * op.over_batch, *range(2, x.dim())
     wide, pixels = sum_dtype(x.dtype), math.prod(x.shape[dim] for dim in dims)
     for power, terms in enumerate(operands):
         moments[power, :, 0] = terms.sum(dims, dtype=wide)
@@ -33,11 +34,7 @@ def _moments(op: Moments, operands: list[Any], places: list[Any]) -> Tensor:
     return moments
 
 
-def _sides(x: Tensor) -> range:
-    return range(2, x.dim())
-
-
-def flat(vector: Tensor | None, dtype: torch.dtype = torch.float32) -> Any:
+def _flat(vector: Tensor | None, dtype: torch.dtype = torch.float32) -> Any:
     return None if vector is None else vector.flatten().to(dtype)
 
 
@@ -72,7 +69,7 @@ def _mean(op: Mean, operands: list[Any], places: list[Any]) -> Tensor:
 def _excite(op: Excite, operands: list[Any], places: list[Any]) -> Tensor:
     x = (operands[0][0].sum(1) / op.pixels).float()
     for weight, bias, after in zip(operands[1::2], operands[2::2], op[1:3], strict=True):
-        x = F.linear(x, weight.flatten(1).float(), flat(bias))
+        x = F.linear(x, weight.flatten(1).float(), _flat(bias))
         (x,) = pointwise.evaluate(after.expression, [x], after.numbers, after.precision)
     return x.view_as(places[0])
 
@@ -80,7 +77,7 @@ def _excite(op: Excite, operands: list[Any], places: list[Any]) -> Tensor:
 def layer_norm(op: LayerNorm, operands: list[Any], places: Any = None) -> Tensor:
     x, *affine = operands
     wide = sum_dtype(x.dtype)
-    gamma, beta = (flat(vector, wide) for vector in affine)
+    gamma, beta = (_flat(vector, wide) for vector in affine)
     return F.layer_norm(x.movedim(1, -1).to(wide), x.shape[1:2], gamma, beta, op.eps).movedim(-1, 1)
 
 
@@ -91,7 +88,7 @@ def _layer_norm_gradient(op: LayerNormGrad, operands: list[Any], places: list[An
     normal = (x - mean) * inverse
     for image, terms in enumerate((dy * normal, dy)):
         sums[0, image, 0] = terms.flatten(0, -2).sum(0)
-    g = dy if operands[2] is None else dy * flat(operands[2], dy.dtype)
+    g = dy if operands[2] is None else dy * _flat(operands[2], dy.dtype)
     centre = g.mean(-1, keepdim=True) + normal * (g * normal).mean(-1, keepdim=True)
     return ((g - centre) * inverse).movedim(-1, 1), sums
 

@@ -101,3 +101,10 @@ def mirrored_spec(weight: TensorSpec, groups: int) -> TensorSpec:
     filters, channels, *window = weight.shape
     shape = channels * groups, filters // groups, *window
     return weight._replace(shape=shape, strides=dense_strides(shape, True))
+
+
+def transposed_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    """A transposed convolution's weight lies as PyTorch's, whose first two sides are exchanged."""
+    filters, channels, *window = shape
+    first, second, *taps = dense_strides((channels, filters, *window), channels_last)
+    return second, first, *taps

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedconv.activations import IDENTITY, RELU, Activation
+from fusedconv.activations import IDENTITY, Activation
 from fusedconv.graph.expression import OPERAND, Expression, Symbol
 from fusedconv.graph.values import TensorSpec
 
@@ -145,12 +145,6 @@ class LiveNorm(NamedTuple):
 
     def __str__(self) -> str:
         return " + ".join(self.absorbed)
-
-
-def needs_slopes(activation: Activation, residual: Any) -> bool:
-    """Whether a live norm's gradient does. Otherwise the activation's input follows from x."""
-    is_implied = activation == IDENTITY or activation.kind.smooth
-    return not (is_implied or (activation == RELU and not residual))
 
 
 class GroupNorm(NamedTuple):
@@ -409,6 +403,7 @@ class ActivationGrad(NamedTuple):
 class NormGrad(NamedTuple):
     """(dy, x, statistics, slopes, sums) -> the gradients of x, gamma, beta and the residual.
 
+    Without a residual, a ReLU or a smooth activation needs no slopes: its input follows from x.
     With g the gradient before the activation, the sums are the `Moments` of g and of
     g * (x - mean), if an earlier node has taken them.
     """

@@ -33,13 +33,6 @@ def expanded(x: Value, shape: Sequence[int]) -> Node:
     return _view(torch.ops.aten.expand.default, x, shape, shape, strides)
 
 
-def narrowed(x: Value, dim: int, start: int, size: int) -> Node:
-    shape = *x.spec.shape[:dim], size, *x.spec.shape[dim + 1 :]
-    op = call_of(torch.ops.aten.slice.Tensor, (x,), dim, start, start + size, is_view=True)
-    offset = x.offset + start * x.spec.strides[dim]
-    return Node(op, (x,), (Value(x.spec._replace(shape=shape), x.root, offset),))
-
-
 def row(table: Value, index: int) -> Node:
     shape, strides, *others = table.spec
     op = call_of(torch.ops.aten.select.int, (table,), 0, index, is_view=True)

@@ -4,6 +4,7 @@ The pass finds what one kernel could run, and the backend says what it should.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from fusedconv.graph import operators, ops
@@ -159,15 +160,6 @@ def _has_neighbours(graph: Graph) -> bool:
     )
 
 
-def composable(graph: Graph) -> list[tuple[Group, list[Value]]]:
-    """The groups, if each were taken whole, with the values that they store."""
-    if not _has_neighbours(graph):
-        return []
-    composer = _Composer(graph)
-    groups = [group for group, *_ in composer.composites(lambda group, _: (None, group))]
-    return [(group, composer.stored(group)) for group in groups]
-
-
 def compose_kernels(graph: Graph, choose: Choose) -> Graph:
     if not _has_neighbours(graph):
         return graph
@@ -177,3 +169,20 @@ def compose_kernels(graph: Graph, choose: Choose) -> Graph:
         replaced[graph.nodes[position]] = compose(group.nodes, composer.stored(group), choice)
     graph.nodes = [new for node in graph.nodes if (new := replaced.get(node, node))]
     return graph
+
+
+def composable(
+    graph: Graph, composing: Callable[[Graph, Choose], Graph] = compose_kernels
+) -> Iterator[tuple[Group, list[Value]]]:
+    """The groups, if each were taken whole, with the values that they store.
+
+    It looks for them only when it is read, which must be before the graph changes.
+    """
+    found = []
+
+    def take(group: Group, stored: Stored) -> tuple[None, Group]:
+        found.append((group, stored(group)))
+        return None, group
+
+    composing(replace(graph), take)
+    yield from found

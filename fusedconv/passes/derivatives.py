@@ -153,8 +153,9 @@ class Derivation:
 
     def _live_norm(self, node: Node, op: ops.LiveNorm, dy: Value, needs: list[bool]) -> Gradients:
         given, activation = ops.NormInputs(*node.inputs), op.activation
-        has_slopes = ops.needs_slopes(activation, given.residual)
-        saved = statistics_of(node), _slopes(node, 2, activation) if has_slopes else None
+        is_implied = activation == IDENTITY or activation.kind.smooth
+        is_implied = is_implied or (activation == RELU and not given.residual)
+        saved = statistics_of(node), None if is_implied else _slopes(node, 2, activation)
         dy, x = self._like_result(node, dy), given.x
         vectors = (table(x.spec.shape[1:2], x) for _ in range(2))
         results = x.like(), *vectors, None if activation == IDENTITY else x.like()

@@ -18,6 +18,7 @@ from fusedconv.graph.layout import (
     pitch_of,
     same_order,
     suggests_channels_last,
+    transposed_strides,
 )
 from fusedconv.graph.ops import (
     Call,
@@ -134,10 +135,9 @@ class _Layouts:
         if residual and residual.spec.shape == shape:
             residual = self._operand(residual, channels_last)
         node.op = op._replace(channels_last=channels_last)
-        if op.is_transposed:  # It lies as PyTorch's, whose first two dimensions are exchanged.
-            filters, channels, *window = weight.spec.shape
-            first, second, *taps = dense_strides((channels, filters, *window), channels_last)
-            weight = self._with_strides(weight, (second, first, *taps))
+        if op.is_transposed:
+            strides = transposed_strides(weight.spec.shape, channels_last)
+            weight = self._with_strides(weight, strides)
         else:
             weight = self._image(weight, channels_last)
         node.inputs = x, weight, bias, scale, residual, mask

@@ -1,11 +1,10 @@
 """Turns a graph with gradients into a forward graph, and a backward one for each segment."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from fusedconv.graph import operators
-from fusedconv.graph.composite import Group
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_spec
 from fusedconv.graph.obstacle import Obstacle
@@ -14,7 +13,7 @@ from fusedconv.graph.values import Value
 from fusedconv.passes import norms, segments, simplify
 from fusedconv.passes.backward_fusion import fuse_backward
 from fusedconv.passes.boundaries import separate_boundaries
-from fusedconv.passes.composition import Choose, Stored, compose_kernels
+from fusedconv.passes.composition import Choose, composable, compose_kernels
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.derivatives import Derivation, Record
 from fusedconv.passes.fusion import MayFold
@@ -102,7 +101,7 @@ class TrainingGraphs:
         return value in self.graph.differentiated and value not in self.graph.inputs
 
     def _composed(self, graph: Graph) -> Graph:
-        self._backend.foresee(graph, (), _composable(graph))
+        self._backend.foresee(graph, (), composable(graph, _compose))
         return _compose(graph, self._backend.choose_parts)
 
     def _connect(self, graph: Graph) -> list[Value]:
@@ -140,18 +139,6 @@ def _with_chains(graph: Graph) -> Graph:
 
 def _compose(graph: Graph, choose: Choose) -> Graph:
     return compose_kernels(join_sums(graph, choose), choose)
-
-
-def _composable(graph: Graph) -> Iterator[tuple[Group, list[Value]]]:
-    """The groups, if each were taken whole, with the values that they store."""
-    found = []
-
-    def take(group: Group, stored: Stored) -> tuple[None, Group]:
-        found.append((group, stored(group)))
-        return None, group
-
-    _compose(replace(graph), take)
-    yield from found
 
 
 def _view_again(view: Value) -> Node:

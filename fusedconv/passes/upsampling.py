@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
-from fusedconv.graph.layout import pitched_strides
+from fusedconv.graph.layout import transposed_strides
 from fusedconv.graph.ops import FOLD_TERM, Call, Conv, Fold
 from fusedconv.graph.values import Value
 
@@ -38,9 +38,8 @@ def _has_transposed_form(conv: Node, op: Conv) -> bool:
 
 def _transposed(conv: Node, op: Conv, x: Value) -> Node:
     filters, channels, *window = (weight := conv.inputs[1]).spec.shape
-    sides = [side + 1 for side in window]
-    first, second, *taps = pitched_strides((channels, filters, *sides), filters)
-    spread = weight.spec._replace(shape=(filters, channels, *sides), strides=(second, first, *taps))
+    shape = filters, channels, *(side + 1 for side in window)
+    spread = weight.spec._replace(shape=shape, strides=transposed_strides(shape, True))
     padding = tuple(side - 1 - own for side, own in zip(window, op.padding, strict=True))
     op = op._replace(stride=(2, 2), padding=padding, is_transposed=True, from_end=False)
     op = op._replace(absorbed=("upsampling", *op.absorbed))
