@@ -187,3 +187,23 @@ def test_a_large_input_is_read_where_it_lies_by_a_few_layers():
     for given, copies in ((x, 0), (x[:1], 1)):
         graph = graph_of(model, given)
         assert sum(type(node.op) is Copy for node in graph.nodes) == copies
+
+
+def test_a_layer_that_is_called_twice_has_its_weight_folded_once(device):
+    def forward(self, x):
+        rows = self.first(self.first(x)).mean((2, 3))
+        return self.linear(self.linear(rows))
+
+    model = having(forward, linear=nn.Linear(8, 8)).to(device)
+    assert len(graph_of(model, image(device), HALF).folds) == 4
+    check(model, device)
+
+
+def test_an_early_output_is_made_last_and_not_copied(device):
+    def forward(self, x):
+        y = self.first(x)
+        return torch.cat([y.flatten(), y.relu().flatten()]), self.second(y).mean((2, 3))
+
+    graph = graph_of(having(forward).to(device), image(device))
+    assert graph.producers()[graph.outputs[0]].op.name == "cat"
+    check(having(forward), device)

@@ -4,18 +4,24 @@ Those tensors lie elsewhere on each call. The nodes between use fixed addresses,
 Each output gets memory of its own, with the strides that the plain model gives it.
 """
 
+from collections.abc import Container, Iterable
+
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_like, same_order
-from fusedconv.graph.ops import Copy, Draw
+from fusedconv.graph.ops import Copy, Draw, Fold
 from fusedconv.graph.values import TensorSpec, Value
 
 # A copy of this size takes the GPU as long as a launch takes the host.
 _BYTES_PER_LAUNCH = 4 * 2**20
 
 
+def _bytes_of(values: Iterable[Value]) -> int:
+    return sum(value.spec.count * value.spec.dtype.itemsize for value in values)
+
+
 def _worth_launching(graph: Graph) -> int:
     """How many of the first nodes to launch one by one, rather than copy the inputs for them."""
-    sizes = {value: value.spec.count * value.spec.dtype.itemsize for value in graph.inputs}
+    sizes = {value: _bytes_of([value]) for value in graph.inputs}
     last = {value.root: i for i, node in enumerate(graph.nodes) for value in node.inputs if value}
     made = graph.producers()
     gain = best_gain = best = 0
@@ -53,9 +59,22 @@ def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
     return front, rest
 
 
+def _postpone_outputs(graph: Graph, direct: Container[Value]) -> None:
+    """Moves a node that only makes outputs to the end, unless its inputs would then hold more."""
+    users, pinned, made = graph.users(), graph.pinned(), graph.producers()
+
+    def is_final(node: Node) -> bool:
+        results = list(filter(None, node.results))
+        if node.has_effect or not all(v in direct and not any(users[v]) for v in results):
+            return False
+        roots = {value.root for value in node.inputs if value}
+        is_light = _bytes_of(roots & made.keys()) <= _bytes_of(results)
+        return pinned.isdisjoint(roots) and (type(node.op) in (Copy, Fold) or is_light)
+
+    graph.nodes.sort(key=is_final)
+
+
 def separate_boundaries(graph: Graph, promised: list[TensorSpec], replays: bool) -> Graph:
-    front, rest = _split_front(graph) if replays else (graph.nodes, [])
-    nodes, end = front + rest, len(front) + len(rest)
     direct = {
         value: position
         for position, (value, spec) in enumerate(zip(graph.outputs, promised, strict=True))
@@ -64,6 +83,9 @@ def separate_boundaries(graph: Graph, promised: list[TensorSpec], replays: bool)
         and (value.spec.dtype, value.spec.device) == (spec.dtype, spec.device)
         and same_order(spec.shape, spec.strides, value.spec.strides)
     }
+    _postpone_outputs(graph, direct)
+    front, rest = _split_front(graph) if replays else (graph.nodes, [])
+    nodes, end = front + rest, len(front) + len(rest)
     # The last nodes write straight into the outputs. Nothing that is replayed may read those.
     written: set[Value] = set() if replays else set(graph.producers())
     while end and (results := set(filter(None, nodes[end - 1].results))) <= direct.keys():

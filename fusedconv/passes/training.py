@@ -8,7 +8,7 @@ from fusedconv.graph import operators
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_spec
 from fusedconv.graph.obstacle import Obstacle
-from fusedconv.graph.ops import Copy, Draw, Fold
+from fusedconv.graph.ops import Copy, Draw
 from fusedconv.graph.values import Value
 from fusedconv.passes import norms, segments, simplify
 from fusedconv.passes.backward_fusion import fuse_backward
@@ -89,7 +89,7 @@ class TrainingGraphs:
         graph.kept = list(left.values())
         graph = remove_dead_code(norms.recompute(graph, self._recomputed))
         foreign_views = self._connect(graph := fuse_backward(remove_writes(graph)))
-        graph = _outputs_last(self._composed(_with_chains(graph)))
+        graph = self._composed(_with_chains(graph))
         graph = gather_mirrors(graph, self._backend.mirrors_weight)
         graph.nodes[:0] = map(_view_again, foreign_views)
         graph = separate_boundaries(graph, promised, self.replays)
@@ -147,15 +147,3 @@ def _view_again(view: Value) -> Node:
         raise Obstacle("has a gradient that depends on a view of another dtype")
     op = operators.call_of(operators.as_strided, (root,), shape, strides, view.offset, is_view=True)
     return Node(op, (root,), (view,))
-
-
-def _outputs_last(graph: Graph) -> Graph:
-    """Moves the copies that only make an output to the end, where they can write straight to it."""
-    users, pinned, outputs = graph.users(), graph.pinned(), set(graph.outputs)
-
-    def is_final(node: Node) -> bool:
-        is_copy = type(node.op) in (Copy, Fold) and node.result in outputs
-        return is_copy and not any(users[node.result]) and node.inputs[0].root not in pinned
-
-    graph.nodes.sort(key=is_final)
-    return graph

@@ -56,7 +56,18 @@ def _gathered(folds: list[Node]) -> list[Node]:
 
 
 def hoist_folds(graph: Graph) -> Graph:
-    graph.folds += _take_folds(graph, of_views=True)
+    """A layer that is called several times gets one folded weight."""
+    distinct, twins = dict[Any, Node](), dict[Any, Value]()
+    for node in _take_folds(graph, of_views=True):
+        sources = (value and (value.root, value.offset, value.spec) for value in node.inputs)
+        first = distinct.setdefault((node.op, node.result.spec, *sources), node)
+        twins[node.result] = first.result
+    for node in graph.nodes:
+        node.inputs = tuple([twins.get(value, value) for value in node.inputs])
+        for value in filter(None, node.results):
+            value.base = twins.get(value.base, value.base)
+    graph.outputs = [twins.get(value, value) for value in graph.outputs]
+    graph.folds += distinct.values()
     return graph
 
 
