@@ -22,6 +22,7 @@ KERNELS = (
     "pointwise",
     "resizing_kernel",
     "squeeze_kernels",
+    "transpose_kernel",
     "upfirdn2d",
     "weights",
 )

@@ -1,12 +1,13 @@
-"""Copies to and from slices with the pointwise kernel. PyTorch's copy is not vectorised there."""
+"""Copies and concatenations that PyTorch does not vectorise: of slices, and between layouts."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusedconv.backends.cuda.jit.launch import Gpu
+from fusedconv.backends.cuda.jit.launch import Gpu, Launcher
+from fusedconv.backends.cuda.kernels import transpose
+from fusedconv.backends.cuda.kernels.elementwise import addresses
 from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
 from fusedconv.graph import operators, ops
 from fusedconv.graph.graph import Node
@@ -18,38 +19,50 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 def _has_whole_pixels(spec: TensorSpec) -> bool:
     """Whether each pixel's channels lie side by side, in multiples of 16 bytes."""
-    shape, strides, dtype, _ = spec
-    if len(shape) < 3 or dtype not in _DTYPES or not spec.count or strides[1] != 1:
+    shape, strides, *_ = spec
+    if len(shape) < 3 or strides[1] != 1:
         return False
     others = (stride for size, stride in zip(shape, strides, strict=True) if size > 1)
     return all(n % ALIGNED_CHANNELS == 0 for n in (shape[1], *(s for s in others if s != 1)))
 
 
-class SliceCopier:
-    """Copies each of a node's inputs to the next channels of its result."""
+class _Transposer:
+    """Is used as a `PointwiseRunner` is."""
 
-    def __init__(self, gpu: Gpu, parts: Sequence[TensorSpec], y: TensorSpec) -> None:
-        self._channels = [part.shape[1] for part in parts]
-        self._starts = [0, *itertools.accumulate(self._channels)][:-1]
-        self.runners = [
-            PointwiseRunner(gpu, ops.copying(y.dtype), (part,), (y._replace(shape=part.shape),))
-            for part in parts
-        ]
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = lambda aligned: launcher
+
+    def __call__(self, operands: list[Any], places: list[Any]) -> None:
+        self.launcher(None).launch(addresses(*operands, *places))
+
+
+class Copier:
+    """Copies each of a node's inputs to the next part of its result along `dim`."""
+
+    def __init__(self, runners: Sequence[Any], parts: Sequence[TensorSpec], dim: int) -> None:
+        self.runners, self._dim, self._lengths = runners, dim, [part.shape[dim] for part in parts]
+        self.name = "transpose kernel" if type(runners[0]) is _Transposer else "pointwise kernel"
 
     def __call__(self, operands: list[Any], places: list[Any]) -> list[Any]:
-        parts = zip(self.runners, operands, self._starts, self._channels, strict=True)
-        for runner, x, start, count in parts:
-            runner([x], [places[0].narrow(1, start, count)])
+        targets = places[0].split(self._lengths, self._dim) if operands[1:] else places
+        for runner, x, target in zip(self.runners, operands, targets, strict=True):
+            runner([x], [target])
         return places
 
 
-def copier_for(gpu: Gpu, node: Node) -> SliceCopier | None:
-    """For a `Copy` or a call of `cat`, if it moves whole pixels and is not one dense block."""
+def copier_for(gpu: Gpu, node: Node) -> Copier | None:
+    """For a `Copy` or a call of `cat`. None if PyTorch's own kernels do as well."""
     op, y, parts = node.op, node.result.spec, [value.spec for value in node.inputs]
-    if not all(_has_whole_pixels(spec) and spec.device == y.device for spec in (*parts, y)):
+    if not all(x.device == y.device and x.dtype in _DTYPES and x.count > 1 for x in (*parts, y)):
         return None
-    if type(op) is ops.Call:
-        suits = operators.arguments_of(op, node.inputs)[1] % len(y.shape) == 1
-    else:
-        suits = not (is_dense(*parts[0][:2]) and is_dense(*y[:2]))
-    return SliceCopier(gpu, parts, y) if suits and pitch_of(*y[:2]) else None
+    dim = operators.arguments_of(op, node.inputs)[1] % len(y.shape) if type(op) is ops.Call else 0
+    pairs = [(part, y._replace(shape=part.shape)) for part in parts]
+    if all(launches := [transpose.launch(*pair) for pair in pairs]):
+        return Copier([_Transposer(Launcher(gpu, [each])) for each in launches if each], parts, dim)
+    if not (all(map(_has_whole_pixels, (*parts, y))) and pitch_of(*y[:2])):
+        return None
+    is_block = is_dense(*parts[0][:2]) and is_dense(*y[:2])
+    if dim != 1 if type(op) is ops.Call else is_block:
+        return None
+    runners = [PointwiseRunner(gpu, ops.copying(y.dtype), (x,), (place,)) for x, place in pairs]
+    return Copier(runners, parts, dim)

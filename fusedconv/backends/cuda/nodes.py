@@ -183,7 +183,7 @@ def _between(node: Node, op: Any, tune: bool) -> Kernel | None:
 
 def _copy(node: Node, op: Any, tune: bool) -> Kernel | None:
     copier = copies.copier_for(_gpu(node), node)
-    return Kernel(copier, "pointwise kernel", needs_places=True) if copier else None
+    return Kernel(copier, copier.name, needs_places=True) if copier else None
 
 
 def _call(node: Node, op: ops.Call, tune: bool) -> Kernel | None:
