@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 
 from fusedconv.cli import bench
 from fusedconv.cli.bench import (
@@ -83,15 +84,15 @@ def test_the_turn_is_free_while_inductor_compiles_and_taken_when_its_code_runs(
 ):
     lock, seen = str(tmp_path / "lock"), []
 
-    def compile_fx(graph, inputs):
+    def one_graph(graph, *arguments, **options):
         seen.append(is_taken(lock))
-        return lambda *inputs: seen.append(is_taken(lock)) or graph(*inputs)
+        return make_boxed_func(lambda *inputs: seen.append(is_taken(lock)) or graph(*inputs))
 
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
-    turn = processes.Turn(lock)
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", one_graph)
+    turn, x = processes.Turn(lock), torch.zeros(2, requires_grad=True)
     turn.take()
-    contest._compiled_out_of_turn(lambda x: x + 1, turn)(torch.ones(2))
-    assert seen == [False, True]
+    contest.compiled_out_of_turn(lambda x: x.sin(), turn)(x).sum().backward()
+    assert seen == [False, True] * 2 and x.grad.tolist() == [1, 1]
 
 
 def test_a_failed_network_fails_the_run_and_loses_no_figures(tmp_path, monkeypatch, capsys):

@@ -11,7 +11,7 @@ import timm
 import torch
 from torch.autograd import DeviceType
 
-from fusedconv.cli.bench import contest, harness, named_models, own_model, profiles, sweep
+from fusedconv.cli.bench import contest, harness, named_models, own_model, profiles, sweep, training
 from fusedconv.cli.bench.harness import FAILURE, OURS
 from fusedconv.cli.bench.processes import Turn
 from fusedconv.cli.main import main
@@ -181,6 +181,14 @@ def test_kernels_are_summed_by_name_and_counted_once(no_gpu_needed):
 
 def test_the_sweep_names_sixty_models_that_timm_has():
     assert len(set(sweep.ARCHITECTURES) & set(timm.list_models())) == 60
+
+
+def test_a_row_of_the_training_suites(no_gpu_needed, tmp_path):
+    model, x = named_models.load("test_resnet", (4, 3, 32, 32))
+    turn = Turn(str(tmp_path / "lock"))
+    row = training.measure(model.train(), x, training._regression_step, False, turn)
+    assert (row["eager / ours"], row["ours / own replay"], row["plans"]) == (4, 1, 1)
+    assert 0 < row["ours error"] <= 1.5 * row["eager error"] and FAILURE not in row
 
 
 def test_a_row_of_the_sweep(no_gpu_needed, tmp_path):

@@ -38,13 +38,19 @@ def exact_outputs(model: nn.Module, x: Tensor, dtype: torch.dtype = torch.float6
         return copy.deepcopy(model).to(dtype)(harness.ends(x).to(dtype).contiguous())
 
 
-def _compiled_out_of_turn(model: nn.Module, turn: Turn) -> Any:
+def compiled_out_of_turn(model: nn.Module, turn: Turn) -> Any:
     """Inductor's kernels are tuned as they first run, so the turn begins once it has returned."""
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def one_graph(*arguments: Any, **options: Any) -> Any:
+        turn.give_up()
+        function = compile_fx_inner(*arguments, **options)
+        turn.take()
+        return function
 
     def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         turn.give_up()
-        function = compile_fx(graph, inputs)
+        function = compile_fx(graph, inputs, one_graph)  # It calls that later for a backward pass.
         turn.take()
         return function
 
@@ -63,7 +69,7 @@ def _contestants(
     def compile_from(source: nn.Module) -> Warm:
         turn.give_up()
         with torch._inductor.config.patch(freezing=True):
-            return harness.warm_up(lambda: _compiled_out_of_turn(cast(source), turn), x)
+            return harness.warm_up(lambda: compiled_out_of_turn(cast(source), turn), x)
 
     warm = {}
     if with_compile and not compile_last:
@@ -89,8 +95,18 @@ def verdict(errors: Mapping[str, float]) -> Row:
     return {FAILURE: "; ".join(breaches)} if breaches else {}
 
 
-def _columns(title: str, values: Mapping[str, float]) -> Row:
+def columns(title: str, values: Mapping[str, float]) -> Row:
     return {f"{'ours' if name == OURS else name} {title}": value for name, value in values.items()}
+
+
+def time_columns(python: Mapping[str, float], replay: Mapping[str, float]) -> Row:
+    return {
+        **({"lead": replay["compile"] / python[OURS]} if "compile" in replay else {}),
+        "ours / own replay": python[OURS] / replay[OURS],
+        "eager / ours": python["eager"] / python[OURS],
+        **columns("Python", python),
+        **columns("replay", replay),
+    }
 
 
 @torch.no_grad()
@@ -102,16 +118,10 @@ def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool,
     report: Any = explain(warm[OURS].model)
     plans, reasons = len(report.plans), {k: str(v) for k, v in report.in_python.items()}
     torch.cuda.empty_cache()  # A graph cannot use what the reference left in the allocator.
-    python = harness.loop_times(calls)
-    replay = harness.replay_times(calls)
     return {
-        **({"lead": replay["compile"] / python[OURS]} if with_compile else {}),
-        "ours / own replay": python[OURS] / replay[OURS],
-        "eager / ours": python["eager"] / python[OURS],
-        **_columns("Python", python),
-        **_columns("replay", replay),
-        **_columns("error", errors),
-        **_columns("MiB", {name: each.peak_mib for name, each in warm.items()}),
+        **time_columns(harness.loop_times(calls), harness.replay_times(calls)),
+        **columns("error", errors),
+        **columns("MiB", {name: each.peak_mib for name, each in warm.items()}),
         "first call, s": warm[OURS].seconds,
         "plans": plans,
         "in Python": len(reasons),

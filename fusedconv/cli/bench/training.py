@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fusedconv.cli.bench import harness, zoo
+from fusedconv.cli.bench import contest, harness, networks, zoo
 from fusedconv.cli.bench.convolutions import Layer, random_operands
-from fusedconv.cli.bench.harness import FAILURE, OURS, Bench, Call, Row
+from fusedconv.cli.bench.harness import FAILURE, OURS, Bench, Call, Row, Warm
+from fusedconv.cli.bench.processes import Turn
 from fusedconv.cli.bench.resnets import random_resnet
 from fusedconv.cli.errors import require
 from fusedconv.ops.conv import conv_bias_act
@@ -28,8 +28,18 @@ LAYERS = (
     Layer("128, 256->256 3x3 at 14", 256, 256, 3, 14),
     Layer("128, 1024->256 1x1 at 14", 1024, 256, 1, 14),
 )
-MODELS = (("live", 128), ("frozen", 128), ("live", 32))
-NETWORKS = (("ResNet-34", 96), ("EfficientNet-B0", 64), ("YOLOv8s", 16), ("U-Net", 8))
+MODELS = tuple(
+    (f"{norm} batch norm {dtype}", batch)
+    for norm, batch in (("live", 128), ("frozen", 128), ("live", 32))
+    for dtype in ("fp16", "bf16")
+)
+NETWORKS = (
+    ("ResNet-34", 96),
+    ("EfficientNet-B0", 64),
+    ("YOLOv8s", 16),
+    ("U-Net", 8),
+    ("ConvNeXt-T", 64),
+)
 
 
 def _flat(grads: Any) -> Tensor:
@@ -113,66 +123,75 @@ def _without_dropout(*models: nn.Module) -> Iterator[None]:
         layer.train()
 
 
-def _measure_model(
-    bench: Bench, case: str, model: nn.Module, x: Tensor, step: Any
-) -> Iterator[Row]:
+def _gradient_errors(model: nn.Module, x: Tensor, step: Any, warm: dict[str, Warm]) -> Row:
+    """`model` is left in float64."""
+    errors, each = {}, {}
+    with _without_dropout(model, *(each.model for each in warm.values())):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            exact = step(model.double(), x.double())
+        for name, contestant in warm.items():
+            grads = contestant.call()
+            errors[name] = harness.relative_error(_flat(grads), _flat(exact))
+            each[name] = torch.tensor(list(map(harness.relative_error, grads, exact)))
+    _check_gradients("the gradients", errors)
+    return {
+        **contest.columns("error", errors),
+        "our worst gradient's error / eager's": float((each[OURS] / each["eager"]).max()),
+        **({} if errors[OURS] <= 1.5 * errors["eager"] else {FAILURE: "the error is too large"}),
+    }
+
+
+def measure(model: nn.Module, x: Tensor, step: Any, with_compile: bool, turn: Turn) -> Row:
     """`step` takes a model and its input, and returns the gradients."""
 
     def peer() -> nn.Module:
         return copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    builders = {"eager": peer, OURS: lambda: fuse(copy.deepcopy(model))}
-    if bench.with_compile:
-        builders["compile"] = lambda: harness.compiled(peer())
-    warm = {name: harness.warm_up(build, x, step) for name, build in builders.items()}
+    warm = {}
+    if with_compile:
+        turn.give_up()
+        warm["compile"] = harness.warm_up(
+            lambda: contest.compiled_out_of_turn(peer(), turn), x, step
+        )
+    turn.take()
+    warm["eager"] = harness.warm_up(peer, x, step)
+    warm[OURS] = harness.warm_up(lambda: fuse(copy.deepcopy(model)), x, step)
     calls: dict[str, Call] = {name: each.call for name, each in warm.items()}
     given = sum(tensor.nbytes for tensor in (x, *model.state_dict().values())) / harness.MIB
-    memory = {name: each.peak_mib - given for name, each in warm.items()}
-    python, replay = harness.wall_times(calls, 10, wait=True), harness.replay_times(calls)
-    report = explain(warm[OURS].model)
-
-    errors, each = {}, {}
-    with _without_dropout(model, *(each.model for each in warm.values())):
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-            exact = step(model.double(), x.double())
-        for name, call in calls.items():
-            grads = call()
-            errors[name] = harness.relative_error(_flat(grads), _flat(exact))
-            each[name] = torch.tensor(list(map(harness.relative_error, grads, exact)))
-    worst = {name: float((own / each["eager"]).max()) for name, own in each.items()}
-    _check_gradients(case, errors)
-    is_right = errors[OURS] <= 1.5 * errors["eager"]
-
-    yield {"case": f"{case}: graph replay, us", **harness.with_lead(replay)}
-    yield {
-        "case": f"{case}: from Python, us",
-        **harness.with_lead(python),
-        "ours / own replay": python[OURS] / replay[OURS],
-        "plans": len(report.plans),
+    python, replay = harness.loop_times(calls), harness.replay_times(calls)
+    return {
+        **contest.time_columns(python, replay),
+        **contest.columns("MiB", {name: each.peak_mib - given for name, each in warm.items()}),
+        "first steps, s": warm[OURS].seconds,
+        "plans": len(explain(warm[OURS].model).plans),
+        **_gradient_errors(model, x, step, warm),
     }
-    yield {"case": f"{case}: peak memory beyond weights and input, MiB", **memory}
-    yield {"case": f"{case}: first four steps, s", **{k: v.seconds for k, v in warm.items()}}
-    verdict = {} if is_right else {FAILURE: "the error is too large"}
-    yield {"case": f"{case}: gradients' error against float64", **errors, **verdict}
-    yield {"case": f"{case}: largest ratio of one gradient's error to eager's", **worst}
+
+
+def resnet_on_the_gpu(name: str, batch: int, with_compile: bool, lock: str) -> Row:
+    """For one of `MODELS`, in a process of its own."""
+    torch.manual_seed(0)
+    contest.prepare_gpu()
+    x = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
+    norm, *_, dtype = name.split()
+    step = functools.partial(_classifier_step, torch.float16 if dtype == "fp16" else torch.bfloat16)
+    return measure(_trainable_resnet50(norm), x, step, with_compile, Turn(lock))
+
+
+def network_on_the_gpu(name: str, batch: int, with_compile: bool, lock: str) -> Row:
+    torch.manual_seed(0)
+    model, x = zoo.build(name, batch)
+    contest.prepare_gpu()
+    for path, parameter in model.cuda().train().named_parameters():
+        parameter.requires_grad_(".dfl." not in path)  # YOLO's has no part in training.
+    return measure(model, x.cuda(), _regression_step, with_compile, Turn(lock))
 
 
 def training(bench: Bench) -> Iterator[Row]:
-    """ResNet-50 under autocast, forward and backward; the peers have channels-last weights"""
-    for (norm, batch), dtype in itertools.product(MODELS, (torch.float16, torch.bfloat16)):
-        case = f"{norm} batch norm {harness.dtype_name(dtype)} batch {batch}"
-        if bench.wants(case):
-            x = torch.randn(batch, 3, 224, 224, device="cuda").to(memory_format=torch.channels_last)
-            step = functools.partial(_classifier_step, dtype)
-            yield from _measure_model(bench, case, _trainable_resnet50(norm), x, step)
+    """microseconds for ResNet-50's forward and backward pass under autocast, as in `networks`"""
+    return networks.in_processes(bench, resnet_on_the_gpu, MODELS, bench.with_compile)
 
 
 def training_networks(bench: Bench) -> Iterator[Row]:
     """other networks in the same way, in bfloat16"""
-    for name, batch in NETWORKS:
-        if bench.wants(case := f"{name} batch {batch}"):
-            model, x = zoo.build(name, batch)
-            model.cuda().train().requires_grad_()
-            for path, parameter in model.named_parameters():
-                parameter.requires_grad_(".dfl." not in path)  # YOLO's has no part in training.
-            yield from _measure_model(bench, case, model, x.cuda(), _regression_step)
+    return networks.in_processes(bench, network_on_the_gpu, NETWORKS, bench.with_compile)
