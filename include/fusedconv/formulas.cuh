@@ -26,6 +26,19 @@ __device__ __forceinline__ F minimum(F a, F b) {
   return a < b || a != a ? a : b;
 }
 
+#if __CUDA_ARCH__ >= 800
+template <>
+__device__ __forceinline__ float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+template <>
+__device__ __forceinline__ float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 template <class F>
 __device__ __forceinline__ F square(F x) {
   return x * x;

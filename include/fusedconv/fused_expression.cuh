@@ -51,6 +51,23 @@ struct Channels {
   int first, end;
 };
 
+// The compiler would move all that leads to a plain store behind its branch, where it can overlap
+// with nothing else.
+template <class T>
+__device__ __forceinline__ void store_pack_if(bool is_wanted, T* at, const Pack<T, kLanes>& pack) {
+  if constexpr (sizeof(T) == 2) {
+    const auto words = bit_cast<Pack<uint32_t, 4>>(pack);
+    asm volatile(
+        "{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0;"
+        "  @wanted st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(uint32_t{is_wanted}),
+        "l"(__cvta_generic_to_global(at)), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+        "r"(words[3])
+        : "memory");
+  } else if (is_wanted) {
+    store_pack(at, pack);
+  }
+}
+
 template <class Function, class Operands, class Results, int Numbers>
 struct Expression {
   static constexpr int kOperands = Operands::kCount ? Operands::kCount : 1;
@@ -147,20 +164,20 @@ struct Expression {
     return out[0];
   }
 
-  // Leaves each result as it was stored.
-  __device__ __forceinline__ void store(Values (&out)[kResults], int pixel,
-                                        Channels channels) const {
+  // Leaves each result as it was stored, or as it would be if the pixel existed.
+  __device__ __forceinline__ void store(Values (&out)[kResults], int pixel, Channels channels,
+                                        bool exists = true) const {
     Results::for_each([&](auto result, int k) {
       if constexpr (!is_same_v<decltype(result), Unstored>) {
         using T = typename decltype(result)::Type;
         T* to = static_cast<T*>(results[k]) + int64_t{pixel} * result_pitches[k];
         const auto rounded = convert<T>(out[k]);
         if constexpr (result.kIsWhole) {
-          store_pack(to + channels.first, rounded);
+          store_pack_if(exists, to + channels.first, rounded);
         } else {
 #pragma unroll
           for (int i = 0; i < kLanes; ++i) {
-            if (channels.first + i < channels.end) to[channels.first + i] = rounded[i];
+            if (exists && channels.first + i < channels.end) to[channels.first + i] = rounded[i];
           }
         }
         out[k] = convert<float>(rounded);
@@ -170,11 +187,11 @@ struct Expression {
 
   // As an epilogue.
   __device__ __forceinline__ Terms finish(const Values& own, const Loaded& constants,
-                                          const Loaded& others, Place place,
-                                          Channels channels) const {
+                                          const Loaded& others, Place place, Channels channels,
+                                          bool exists = true) const {
     Values out[kResults];
     evaluate(own, constants, others, out);
-    store(out, place.pixel, channels);
+    store(out, place.pixel, channels, exists);
     return {out[0], out[kHasPair]};
   }
 

@@ -236,33 +236,51 @@ __device__ __forceinline__ void apply_prologue(const Geometry& g, const Prologue
   const auto constants = prologue.load_constants(channels);
   const auto of_image = prologue.load_at({o.image}, channels);
   landed.wait(at.parity);
-  if (channel < g.channels && is_within(corner.z, g.size[0])) {
-#pragma unroll 4
-    for (int pixel = threadIdx.x / S::kPieces; pixel < S::kPatchPixels; pixel += kPixelsAtOnce) {
-      const bool is_inside =
-          !S::kIsRectangle || (is_within(corner.y + pixel / S::kPatchWidth, g.size[1]) &&
-                               is_within(corner.x + pixel % S::kPatchWidth, g.size[2]));
-      const int image = g.per_image.divide_small(min(o.pixel + pixel, g.pixels - 1));
-      T* place = shared_pointer<T>(S::piece_at(patch, pixel, piece));
-      auto values = convert<float>(load_pack<fused::kLanes>(place));
-      if constexpr (S::kNormalises) {
-        const float2 own = statistics[pixel];
+  const auto place_of = [&](int pixel) {
+    return shared_pointer<T>(S::piece_at(patch, pixel, piece));
+  };
+  const auto rewrite = [&](int pixel, Pack<T, fused::kLanes> given) {
+    const bool is_inside =
+        pixel < S::kPatchPixels &&
+        (!S::kIsRectangle || (is_within(corner.y + pixel / S::kPatchWidth, g.size[1]) &&
+                              is_within(corner.x + pixel % S::kPatchWidth, g.size[2])));
+    const int image = g.per_image.divide_small(min(o.pixel + pixel, g.pixels - 1));
+    auto values = convert<float>(given);
+    if constexpr (S::kNormalises) {
+      const float2 own = statistics[pixel];
 #pragma unroll
-        for (int i = 0; i < fused::kLanes; ++i) values[i] = (values[i] - own.x) * own.y;
+      for (int i = 0; i < fused::kLanes; ++i) values[i] = (values[i] - own.x) * own.y;
+    }
+    values = prologue.transform(values, constants,
+                                S::kIsRectangle ? of_image : prologue.load_at({image}, channels));
+    if (is_inside) store_pack(place_of(pixel), convert<T>(values));
+    if constexpr (Prologue::kStores) {
+      const int row = corner.y + pixel / S::kPatchWidth - o.row;
+      const int column = corner.x + pixel % S::kPatchWidth - o.column;
+      const int index = o.pixel + (S::kIsRectangle ? row * g.size[2] + column : pixel);
+      const bool is_own = S::kIsRectangle
+                              ? is_within(row, S::kHeight) && is_within(column, kTileWidth)
+                              : index < g.pixels;
+      fused::Values out[] = {values};
+      prologue.store(out, index, channels, is_inside && is_own && o.filter == 0);
+    }
+  };
+  if (channel < g.channels && is_within(corner.z, g.size[0])) {
+    // The compiler cannot move a load ahead of a store to the same memory, so several come first.
+    constexpr int kTurns = ceil_div(S::kPatchPixels, kPixelsAtOnce);
+    constexpr int kAtOnce = ceil_div(kTurns, ceil_div(kTurns, 4));
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns; turn += kAtOnce) {
+      const unsigned first = threadIdx.x % kWarpgroup / S::kPieces + turn * kPixelsAtOnce;
+      Pack<T, fused::kLanes> given[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int pixel = first + i * kPixelsAtOnce;
+        given[i] = pixel < S::kPatchPixels ? load_pack<fused::kLanes>(place_of(pixel))
+                                           : Pack<T, fused::kLanes>{};
       }
-      values = prologue.transform(values, constants,
-                                  S::kIsRectangle ? of_image : prologue.load_at({image}, channels));
-      if (is_inside) store_pack(place, convert<T>(values));
-      if constexpr (Prologue::kStores) {
-        const int row = corner.y + pixel / S::kPatchWidth - o.row;
-        const int column = corner.x + pixel % S::kPatchWidth - o.column;
-        const int index = o.pixel + (S::kIsRectangle ? row * g.size[2] + column : pixel);
-        const bool is_own = S::kIsRectangle ? is_inside && is_within(row, S::kHeight) &&
-                                                  is_within(column, kTileWidth)
-                                            : index < g.pixels;
-        fused::Values out[] = {values};
-        if (is_own && o.filter == 0) prologue.store(out, index, channels);
-      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) rewrite(first + i * kPixelsAtOnce, given[i]);
     }
   }
   settle_shared_memory();
@@ -288,6 +306,8 @@ class Finisher {
 
   template <class Moments>
   __device__ __forceinline__ void finish(const float* sums, Moments& moments) {
+    // Without a branch between them, one round runs while another waits. That takes registers.
+    constexpr bool kOverlapsRounds = Moments::kPowers == 0 && Epilogue::kOperands <= 2;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk + 1 < kChunks)
@@ -296,11 +316,11 @@ class Finisher {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         const int turn = chunk * kRounds + round;
-        fused::Terms terms{fused::gather_columns(pairs(sums, chunk, round))};
         const bool is_mine = has_filters(chunk) && has_pixel(round);
-        if (is_mine) {
+        fused::Terms terms{fused::gather_columns(pairs(sums, chunk, round))};
+        if (is_mine || kOverlapsRounds) {
           terms = epilogue_.finish(terms.first, constants_[chunk], loaded_[turn % kAhead],
-                                   place(round), channels(chunk));
+                                   place(round), channels(chunk), is_mine);
         }
         if (turn + kAhead < kChunks * kRounds) load(turn + kAhead);
         summed.add(terms, round == 0, is_mine);

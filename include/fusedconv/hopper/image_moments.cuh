@@ -13,6 +13,8 @@ class ImageMoments {
   static constexpr bool kSquares = Powers > 1 && !IsPair;
 
  public:
+  static constexpr int kPowers = Powers;
+
   struct Chunk {
     fused::Values pivot, first = {}, second = {};
     int count = 0;
