@@ -54,12 +54,12 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     choices = timed.choices(gpu, p) if tune else []
     if not choices and (tune or p.has_epilogue) and (mirror := problems.mirror_of(p)):
         yield from weights.mirroring_launchers(gpu, (p.weight,), (p.groups,), p.dtype)
-        p = mirror
+        p, choices = mirror, timed.choices(gpu, mirror) if tune else []
     for choice in candidates.choices(gpu, p):
         if tune or choice.kind in (STEM, HALO):
             yield Convolution(gpu, p, choice)
-    if tune:
-        yield Launcher(gpu, timed.launches(gpu, p, choices or timed.choices(gpu, p)))
+    if choices:
+        yield Launcher(gpu, timed.launches(gpu, p, choices))
 
 
 def _between(gpu: Gpu, group: Group, results: Any) -> Iterator[Launcher]:
@@ -122,7 +122,7 @@ def launches_of_graph(
     gpu: Gpu, graph: Graph, tune: bool, joinable: Iterable[Any] = (), composable: Iterable[Any] = ()
 ) -> Iterator[Launcher | Convolution]:
     """The last two have the nodes that may become one. See `passes.joining` and `composition`."""
-    seen: set[Any] = set()
+    seen, device = set[Any](), graph.device
     for group, stored in composable:
         if not group.is_convolution:
             yield from _between(gpu, group, stored)
@@ -134,7 +134,7 @@ def launches_of_graph(
             if (problem := problems.problem_of(node)) in seen:
                 continue
             seen.add(problem)
-        if all(value.spec.device == graph.device for value in node.inputs if value):
+        if all(value.spec.device == device for value in node.inputs if value):
             yield from launches_of(gpu, node, tune)
     for p in dict.fromkeys(problems.joined_problem_of(*nodes) for nodes in joinable):
         for choice in joined.own_choices(gpu, p):

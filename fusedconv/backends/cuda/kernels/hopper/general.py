@@ -112,6 +112,25 @@ def _takes(gpu: Gpu, p: FusedConv) -> bool:
     )
 
 
+class _Memory(NamedTuple):
+    """The first three are bytes of shared memory."""
+
+    patch: int
+    weights: int
+    statistics: int
+    steps_per_patch: int
+
+    def total(self, stages: int) -> int:
+        patches = 1 + ceil_div(stages - 1, self.steps_per_patch)
+        return patches * self.patch + stages * (self.weights + 8) + self.statistics + _SWIZZLE_SPAN
+
+
+@functools.cache
+def _most_stages(memory: _Memory, resident: int) -> int:
+    room = _SHARED_BYTES // resident - _RESERVED_BYTES
+    return next((n for n in range(_MOST_STAGES, 0, -1) if memory.total(n) <= room), 0)
+
+
 class _Tiling(NamedTuple):
     p: FusedConv
     is_rectangle: bool
@@ -185,19 +204,18 @@ class _Tiling(NamedTuple):
     def filter_tiles(self) -> int:
         return self.per_group * self.p.groups
 
-    def shared_bytes(self, stages: int) -> int:
+    @property
+    def memory(self) -> _Memory:
         patch, weights = (
             round_up(rows * self.depth * 2, _SWIZZLE_SPAN)
             for rows in (math.prod(self.patch), self.step_taps * self.filters)
         )
-        patches = 1 + ceil_div(stages - 1, self.steps_per_patch)
         statistics = 8 * self.products * _PRODUCT_PIXELS * (self.p.eps is not None)
-        return patches * patch + stages * (weights + 8) + statistics + _SWIZZLE_SPAN
+        return _Memory(patch, weights, statistics, self.steps_per_patch)
 
     @property
     def stages(self) -> int:
-        room = _SHARED_BYTES // self.resident - _RESERVED_BYTES
-        return next((n for n in range(_MOST_STAGES, 0, -1) if self.shared_bytes(n) <= room), 0)
+        return _most_stages(self.memory, self.resident)
 
     @property
     def is_valid(self) -> bool:
@@ -348,7 +366,7 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
         *(p.x.dtype, tile, "fusedconv::Product", t.resident, p.powers),
         *(prologue.type, epilogue.type),
     )
-    shared_bytes = t.shared_bytes(t.stages)
+    shared_bytes = t.memory.total(t.stages)
     emitted = prologue.emitted + epilogue.emitted + _product(p.x.dtype, t.filters)
     emitted += f"static_assert({tile}::kSharedBytes == {shared_bytes});\n"
     return Launch(
