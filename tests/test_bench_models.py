@@ -79,12 +79,13 @@ def no_gpu_needed(monkeypatch, own_networks):
         call()
         return harness.Warm(model, call, 1.0, 64.0)
 
-    def times(calls):
+    def times(calls, *repeats, **options):
         return {name: 500.0 if name == OURS else 2000.0 for name in calls}
 
     monkeypatch.setattr(harness, "warm_up", warm_up)
     monkeypatch.setattr(harness, "loop_times", times)
     monkeypatch.setattr(harness, "replay_times", times)
+    monkeypatch.setattr(harness, "wall_times", times)
     monkeypatch.setattr(harness, "compiled", functools.partial(harness.compiled, backend="eager"))
     monkeypatch.setattr(profiles, "_events", lambda call: ONE_CALL * profiles._CALLS)
     monkeypatch.setattr(own_model, "_on_the_gpu", lambda *given: given)

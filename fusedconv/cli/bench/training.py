@@ -158,7 +158,7 @@ def measure(model: nn.Module, x: Tensor, step: Any, with_compile: bool, turn: Tu
     warm[OURS] = harness.warm_up(lambda: fuse(copy.deepcopy(model)), x, step)
     calls: dict[str, Call] = {name: each.call for name, each in warm.items()}
     given = sum(tensor.nbytes for tensor in (x, *model.state_dict().values())) / harness.MIB
-    python, replay = harness.loop_times(calls), harness.replay_times(calls)
+    python, replay = harness.wall_times(calls, 10, wait=True), harness.replay_times(calls)
     return {
         **contest.time_columns(python, replay),
         **contest.columns("MiB", {name: each.peak_mib - given for name, each in warm.items()}),
