@@ -30,10 +30,13 @@ class _Transposer:
     """Is used as a `PointwiseRunner` is."""
 
     def __init__(self, launcher: Launcher) -> None:
-        self.launcher = lambda aligned: launcher
+        self._launcher = launcher
+
+    def launcher(self, aligned: Any) -> Launcher:
+        return self._launcher
 
     def __call__(self, operands: list[Any], places: list[Any]) -> None:
-        self.launcher(None).launch(addresses(*operands, *places))
+        self._launcher.launch(addresses(*operands, *places))
 
 
 class Copier:
@@ -55,14 +58,13 @@ def copier_for(gpu: Gpu, node: Node) -> Copier | None:
     op, y, parts = node.op, node.result.spec, [value.spec for value in node.inputs]
     if not all(x.device == y.device and x.dtype in _DTYPES and x.count > 1 for x in (*parts, y)):
         return None
-    dim = operators.arguments_of(op, node.inputs)[1] % len(y.shape) if type(op) is ops.Call else 0
+    is_cat = type(op) is ops.Call
+    dim = operators.arguments_of(op, node.inputs)[1] % len(y.shape) if is_cat else 0  # type: ignore[arg-type]
     pairs = [(part, y._replace(shape=part.shape)) for part in parts]
     if all(launches := [transpose.launch(*pair) for pair in pairs]):
         return Copier([_Transposer(Launcher(gpu, [each])) for each in launches if each], parts, dim)
-    if not (all(map(_has_whole_pixels, (*parts, y))) and pitch_of(*y[:2])):
-        return None
-    is_block = is_dense(*parts[0][:2]) and is_dense(*y[:2])
-    if dim != 1 if type(op) is ops.Call else is_block:
+    moves_slices = dim == 1 if is_cat else not (is_dense(*parts[0][:2]) and is_dense(*y[:2]))
+    if not (moves_slices and all(map(_has_whole_pixels, (*parts, y))) and pitch_of(*y[:2])):
         return None
     runners = [PointwiseRunner(gpu, ops.copying(y.dtype), (x,), (place,)) for x, place in pairs]
     return Copier(runners, parts, dim)

@@ -1,6 +1,7 @@
 """One network, frozen, beside eager PyTorch and torch.compile."""
 
 import copy
+import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping
@@ -42,17 +43,16 @@ def compiled_out_of_turn(model: nn.Module, turn: Turn) -> Any:
     """Inductor's kernels are tuned as they first run, so the turn begins once it has returned."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    def one_graph(*arguments: Any, **options: Any) -> Any:
+    def out_of_turn(compiler: Any, *arguments: Any, **options: Any) -> Any:
         turn.give_up()
-        function = compile_fx_inner(*arguments, **options)
+        function = compiler(*arguments, **options)
         turn.take()
         return function
 
     def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        turn.give_up()
-        function = compile_fx(graph, inputs, one_graph)  # It calls that later for a backward pass.
-        turn.take()
-        return function
+        # It calls the inner one again later, for a backward pass.
+        inner = functools.partial(out_of_turn, compile_fx_inner)
+        return out_of_turn(compile_fx, graph, inputs, inner)
 
     return harness.compiled(model, inductor)
 

@@ -149,7 +149,6 @@ def measure(model: nn.Module, x: Tensor, step: Any, with_compile: bool, turn: Tu
 
     warm = {}
     if with_compile:
-        turn.give_up()
         warm["compile"] = harness.warm_up(
             lambda: contest.compiled_out_of_turn(peer(), turn), x, step
         )
@@ -188,7 +187,7 @@ def network_on_the_gpu(name: str, batch: int, with_compile: bool, lock: str) -> 
 
 
 def training(bench: Bench) -> Iterator[Row]:
-    """microseconds for ResNet-50's forward and backward pass under autocast, as in `networks`"""
+    """microseconds for a ResNet-50 step under autocast; MiB without the weights and the input"""
     return networks.in_processes(bench, resnet_on_the_gpu, MODELS, bench.with_compile)
 
 
