@@ -228,7 +228,9 @@ def run_frozen(name, dtype, device="cpu"):
             assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right)
     (plan,) = explain(frozen).plans
     inner = [i for i, launch in enumerate(plan.launches) if launch.operation != "copy"]
-    assert inner == list(range(inner[0], inner[-1] + 1)), "a map is copied between two steps"
+    # A part that is needed twice has a step of its own if its convolution does not write both.
+    twice = sum(step.endswith("+ copy") for step in CASES[name].steps)
+    assert inner[-1] + 1 - inner[0] - len(inner) <= twice, "a map is copied between two steps"
     return plan.launches[inner[0] : inner[-1] + 1]
 
 

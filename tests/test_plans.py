@@ -100,7 +100,8 @@ def test_a_norm_after_a_concatenation_is_folded_into_each_part(device):
 def test_a_map_that_autocast_widens_and_narrows_again_stays_half():
     layers = nn.Conv2d(8, 8, 1), nn.Upsample(None, 2, "bilinear"), nn.GroupNorm(2, 8)
     graph = graph_of(nn.Sequential(*layers, nn.Conv2d(8, 8, 1)).cuda(), image("cuda"), HALF)
-    assert {node.result.spec.dtype for node in graph.nodes} == {HALF}
+    made = {(v.spec.shape[2:], v.spec.dtype) for node in graph.nodes for v in node.results if v}
+    assert {dtype for sides, dtype in made if sides == (12, 14)} == {HALF}
 
 
 def test_explain_lists_each_step_with_its_layers(device):

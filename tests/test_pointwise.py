@@ -14,6 +14,8 @@ from torch import nn
 
 import fusedconv
 from fusedconv import explain, freeze, fuse
+from fusedconv.backends.cuda.choice import APART, TORCH
+from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.jit.emitter import emit
 from fusedconv.backends.pointwise import evaluate
 from fusedconv.graph.expression import FORMULAS, NUMBER, OPERAND, Builder, Symbol
@@ -287,6 +289,7 @@ def test_the_source_has_no_number_or_size_of_the_model():
 @pytest.mark.gpu
 def test_a_chain_is_one_kernel():
     frozen = freeze(Chained(CHAINS["mish"]).cuda(), HALF, cuda_graphs=False)
-    frozen(x := noise(2, 4, 6, 8, device="cuda", dtype=HALF))
+    with forcing(lambda choice: choice.kind in (APART, TORCH)):  # Or a convolution takes it in.
+        frozen(x := noise(2, 4, 6, 8, device="cuda", dtype=HALF))
     names = kernels_run_by(lambda: frozen(x))
     assert sum("pointwise_kernel" in name for name in names) == 1

@@ -181,6 +181,8 @@ class _Layouts:
             channels_last = self._wants_channels_last(*inputs[:2])
             node.inputs = *(self._image(v, channels_last) for v in inputs[:2]), *inputs[2:]
             strides = dense_strides(y.spec.shape, channels_last)
+        elif y and is_image and op.name == "pixel_shuffle" and _is_channels_last(inputs[0]):
+            strides = dense_strides(y.spec.shape, True)  # PyTorch's gives NCHW on a GPU.
         elif all(map(_has, inputs, op.strides)) or (is_free and op.name in operators.INDIFFERENT):
             pass
         elif y and is_image and op.name in operators.FOLLOWERS:
