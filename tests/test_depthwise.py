@@ -58,6 +58,8 @@ LAYERS = {
     "7x7": layer((2, 32, 14, 17), 7, 1, 3, dtype=BFLOAT, epilogue=BARE),
     "dilated": layer((2, 16, 19, 37), 3, (1, 2), (2, 3), (2, 3), powers=1),
     "groups of 4": layer((2, 48, 9, 11), 3, 1, 1, group_size=4),
+    "groups of 24": layer((2, 120, 15, 14), 3, 1, 1, group_size=24, margin=8, powers=1),
+    "groups of 16, stride 2": layer((3, 48, 13, 21), 3, 2, 1, group_size=16, dtype=BFLOAT),
 }
 
 
@@ -77,6 +79,8 @@ def test_each_choice(gpu_like, name):
         (layer((2, 16, 5, 6), 3, 1, 12, 12, powers=1), (2, 2, 2)),
         (layer((3, 24, 9, 9), 3, 2, 1, group_size=2, dtype=BFLOAT), (2, 4, 2)),
         (layer((1, 16, 9, 9), 3, 1, 1, group_size=8), (2, 7, 1)),
+        (layer((2, 96, 9, 18), 3, 1, 2, 2, group_size=32, epilogue=GATED), (8, 4, 2)),
+        (layer((1, 72, 11, 35), (2, 3), 2, 1, group_size=24, powers=1), (9, 4, 1)),
     ],
 )
 def test_other_windows_and_groups(gpu_like, p, tile):
@@ -143,6 +147,7 @@ def before_batch_norm(*arguments, powers=2, **more):
         before_batch_norm((3, 16, 13, 13), 5, 2, 2, dtype=BFLOAT),
         before_batch_norm((3, 16, 5, 9), 3, 1, 1, powers=1),
         layer((3, 16, 17, 7), 3, 1, 1, powers=2),
+        before_batch_norm((3, 48, 9, 7), 3, 1, 1, group_size=24),
     ],
 )
 def test_the_moments_of_each_choice(gpu_like, p):
@@ -168,11 +173,14 @@ def test_a_larger_batch_has_no_more_parts():
 def test_what_it_cannot_take():
     p = layer((2, 32, 9, 9), 3)
     assert list(depthwise.choices(H100, p))
+    wide = layer((2, 32, 9, 9), 3, group_size=16, dtype=BFLOAT)
+    assert not list(depthwise.choices(H100._replace(capability=OLDEST), wide))
     for other in (
         layer((2, 36, 9, 9), 3),
         layer((2, 32, 9, 9), 3, margin=2),
         layer((2, 32, 9, 9), 3, dtype=FLOAT),
-        layer((2, 32, 9, 9), 3, group_size=16),
+        layer((2, 32, 9, 9), 5, group_size=16),
+        layer((2, 80, 9, 9), 3, group_size=40),
         layer((2, 32, 19, 19), 11),
         problem(p.x, 64, 3, groups=32),
         p._replace(x=p.x._replace(strides=dense_strides(p.x.shape, False))),
@@ -196,6 +204,7 @@ def test_one_image_is_shared_among_most_multiprocessors(channels, side):
         layer((128, 240, 28, 28), 5, 1, 2, epilogue=GATED, dtype=BFLOAT, powers=1),
         layer((128, 96, 56, 56), 7, 1, 3, epilogue=BARE),
         before_batch_norm((64, 672, 14, 14), 5, 1, 2, epilogue=BARE, dtype=BFLOAT),
+        layer((128, 576, 14, 14), 3, 1, 1, group_size=24, powers=1),
     ],
 )
 def test_it_compiles_without_spills(p):

@@ -27,8 +27,8 @@ from tests.test_compiled_kernels import assert_all_compile
 pytestmark = needs_hopper
 
 
-def tile(kind, filters, products, depth, resident=2):
-    return Choice(kind, engine=filters, knobs=tuple(enumerate((products, depth, resident))))
+def tile(kind, filters, products, depth, resident=2, keeps=0):
+    return Choice(kind, engine=filters, knobs=tuple(enumerate((products, depth, resident, keeps))))
 
 
 def norm_and_relu(x, like, is_per_image):
@@ -107,6 +107,26 @@ def test_edge_tiles_tails_and_slices(gpu_like, choice, channels, filters, dtype)
     backwards = Layer(*arguments, is_busy=True, margin=8, is_spoilt=True)
     backwards.problem = backwards.problem._replace(from_end=True)
     backwards.check(gpu_like, choice)
+
+
+@pytest.mark.parametrize("from_end", [False, True])
+@pytest.mark.parametrize(
+    "window, options, choice",
+    [
+        ((3, 3), {}, tile(PATCH, 32, 2, 32, keeps=1)),
+        ((3, 3), {"groups": 3, "powers": 1}, tile(PATCH, 24, 1, 32, keeps=1)),
+        ((3, 3), {"stride": (2, 2)}, tile(GENERAL, 32, 1, 16, keeps=1)),
+        ((1, 1), {"per_image": True}, tile(GENERAL, 64, 1, 64, keeps=1)),
+        ((1, 1), {"per_image": False, "eps": 1e-2}, tile(GENERAL, 32, 2, 16, keeps=1)),
+    ],
+)
+def test_a_block_keeps_its_weights_for_several_tiles(gpu_like, window, options, choice, from_end):
+    gpu_like.gpu = gpu_like.gpu._replace(multiprocessors=4)
+    layer = Layer(gpu_like.device, (3, 72, 35, 19), 72, window, is_spoilt=True, **options)
+    layer.problem = layer.problem._replace(from_end=from_end)
+    launch = general.launch(gpu_like.gpu, layer.problem, choice)
+    assert launch.parameters.fixed.tiles > 2 * launch.grid[0]
+    layer.check(gpu_like, choice)
 
 
 @pytest.mark.parametrize("kind", [GENERAL, PATCH])

@@ -1,4 +1,4 @@
-// A depthwise convolution, or one with groups of 2, 4 or 8 channels, on tensor cores.
+// A depthwise convolution, or one with groups of up to 32 channels, on tensor cores.
 //
 // A tile is 16 columns by some rows by some octets of 8 channels. Its columns are one panel of 16,
 // or two of 8 that may lie in different images. A block keeps its channels, and walks down strips
@@ -7,7 +7,7 @@
 // A warp owns an octet, and holds each tap in a register as a diagonal 8 x 8 matrix. Seven eighths
 // of the products are zero, but a 7 x 7 window takes 7 instructions an output in place of 49, and
 // nothing is converted. Those zeros make a NaN of an Inf or NaN in another channel, so a sum that
-// is NaN is taken again, term by term.
+// is NaN is taken again, term by term. A group of several octets has a full matrix for each.
 //
 // The sums cross shared memory in fp32. A thread then finishes 8 channels of every other pixel in
 // a column, while the next tile arrives. Device memory sees x and the results once, and the halos
@@ -199,7 +199,11 @@ struct Tile {
   using Type = T;
   using Input = Cells<W, Rows, Panels>;
   static constexpr int kOctets = Octets, kRows = Rows, kThreads = Octets * kWarpSize;
-  static constexpr int kTaps = W::kHeight * W::kWidth, kOctetsWeights = kTaps * W::kGroupSize;
+  static constexpr int kTaps = W::kHeight * W::kWidth, kInGroup = ceil_div(W::kGroupSize, kOctet);
+  // Each of a group's octets at each column of the window. Only narrow groups' weights are shared.
+  static constexpr int kTerms = W::kWidth * kInGroup;
+  static constexpr int kOctetsWeights = kInGroup == 1 ? kTaps * W::kGroupSize : 0;
+  static_assert(Octets % kInGroup == 0 && !(W::kIsTransposed && kInGroup > 1));
   static constexpr int kPanelWidth = kColumns / Panels, kPanelSlots = kWarpSize / Panels;
   static constexpr int kInRows = Input::kRows, kRowCells = Input::kInRow, kCells = Input::kCount;
 
@@ -218,7 +222,7 @@ struct Tile {
   int slot = threadIdx.x / Octets % kPanelSlots;
 
   __device__ __forceinline__ Chunk* input(int column) const {
-    return shared + Input::first_for(column) * kCellPitch + warp;
+    return shared + Input::first_for(column) * kCellPitch + warp / kInGroup * kInGroup;
   }
 
   __device__ __forceinline__ float& sum(int octet, int pixel, int channel) const {
@@ -253,7 +257,16 @@ struct Tile {
       start_copy(shared + kWeightsAt + i, p.weight + first * kOctetsWeights + i, true);
   }
 
-  using Taps = Pack<uint32_t, kTaps>;
+  using Taps = Pack<uint32_t, W::kHeight * kTerms>;
+
+  __device__ __forceinline__ Taps full_taps(const Fixed& p) const {
+    const int filter = min(int(blockIdx.x) * Octets + warp, p.octets - 1) * kOctet + lane / 4;
+    const Chunk* chunks = p.weight + filter * (W::kHeight * kTerms);
+    Taps taps;
+#pragma unroll
+    for (int i = 0; i < W::kHeight * kTerms; ++i) taps[i] = chunks[i][lane % 4];
+    return taps;
+  }
 
   __device__ __forceinline__ Taps diagonal_taps() const {
     const int output = lane / 4, input = lane % 4 * 2;
@@ -275,23 +288,26 @@ struct Tile {
     return taps;
   }
 
-  // What an input row gives to each column of the window.
+  // What an input row gives to each term.
   struct Row {
-    warp_mma::Matrices<4> pairs[W::kWidth / 2 + 1];
+    warp_mma::Matrices<4> pairs[kTerms / 2 + 1];
     warp_mma::Matrices<2> last;
   };
+
+  static __device__ __forceinline__ int offset_of(int term) {
+    return Input::of(term / kInGroup) * kCellPitch + term % kInGroup;
+  }
 
   __device__ __forceinline__ Row load_row(int index) const {
     const Chunk* cells = input(lane % kColumns) + index * kRowCells * kCellPitch;
     if constexpr (W::kSpreadAcross == 2) return load_spread_row(cells);
     Row row;
 #pragma unroll
-    for (int i = 0; i < W::kWidth / 2; ++i) {
-      const int to_next_tap = (Input::of(2 * i + 1) - Input::of(2 * i)) * kCellPitch;
-      const Chunk* from = cells + Input::of(2 * i) * kCellPitch + lane / kColumns * to_next_tap;
-      row.pairs[i] = warp_mma::load<4>(from);
+    for (int i = 0; i < kTerms / 2; ++i) {
+      const int to_next = offset_of(2 * i + 1) - offset_of(2 * i);
+      row.pairs[i] = warp_mma::load<4>(cells + offset_of(2 * i) + lane / kColumns * to_next);
     }
-    if (W::kWidth % 2) row.last = warp_mma::load<2>(cells + Input::of(W::kWidth - 1) * kCellPitch);
+    if (kTerms % 2) row.last = warp_mma::load<2>(cells + offset_of(kTerms - 1));
     return row;
   }
 
@@ -311,9 +327,9 @@ struct Tile {
   static __device__ __forceinline__ void add_row(warp_mma::Sums& sums, const Row& row,
                                                  const uint32_t* taps) {
 #pragma unroll
-    for (int i = 0; i < W::kWidth / 2; ++i)
+    for (int i = 0; i < kTerms / 2; ++i)
       warp_mma::add_product<T>(sums, row.pairs[i], taps[2 * i], taps[2 * i + 1]);
-    if (W::kWidth % 2) warp_mma::add_product<T>(sums, row.last, taps[W::kWidth - 1]);
+    if (kTerms % 2) warp_mma::add_product<T>(sums, row.last, taps[kTerms - 1]);
   }
 
   // Returns whether any of them is NaN.
@@ -325,8 +341,8 @@ struct Tile {
            (sums[3] != sums[3]);
   }
 
-  // An input row is loaded once, a step early, for all the output rows whose windows hold it. Those
-  // are stored a step late. Returns whether any of this thread's sums is NaN.
+  // An input row is loaded once for all the output rows whose windows hold it, and a step early if
+  // it is small. Those are stored a step late. Returns whether any of this thread's sums is NaN.
   __device__ __forceinline__ bool multiply(const Taps& taps) const {
     warp_mma::Sums sums[Rows] = {};
     bool has_nan = false;
@@ -334,14 +350,15 @@ struct Tile {
 #pragma unroll
     for (int index = 0; index <= kInRows; ++index) {
       const Row row = next;
-      if (index + 1 < kInRows) next = load_row(index + 1);
+      if (kInGroup == 1 && index + 1 < kInRows) next = load_row(index + 1);
 #pragma unroll
       for (int out = Rows - 1; out >= 0; --out) {
         const int down = index * W::kSpreadDown + W::kLagDown - out * W::kStrideDown;
-        if (0 <= down && down < W::kHeight) add_row(sums[out], row, &taps[down * W::kWidth]);
+        if (0 <= down && down < W::kHeight) add_row(sums[out], row, &taps[down * kTerms]);
         if (W::kHeight <= down && down < W::kHeight + W::kSpreadDown)
           has_nan |= store_row(out, sums[out]);
       }
+      if (kInGroup > 1 && index + 1 < kInRows) next = load_row(index + 1);
     }
     return has_nan;
   }
@@ -369,7 +386,7 @@ struct Tile {
 
   __device__ __forceinline__ void convolve(const Taps& taps) const {
     if constexpr (warp_mma::kTakes<T>) {
-      if (!multiply(taps)) return;
+      if (!multiply(taps) || kInGroup > 1) return;
     }
 #pragma unroll 1
     for (unsigned i = 0; i < 4 * Rows; ++i) {
@@ -463,7 +480,7 @@ __device__ __forceinline__ void walk(const Tile& tile, const Fixed& p, const Sou
   const auto constants =
       epilogue.load_constants({min(channels.first, channels.end - kOctet), channels.end});
   await_blocks_copies();
-  const auto taps = tile.diagonal_taps();
+  const auto taps = Tile::kInGroup == 1 ? tile.diagonal_taps() : tile.full_taps(p);
 
   Moments moments;
   while (true) {

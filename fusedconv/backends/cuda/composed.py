@@ -28,7 +28,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     _FORWARD: {GENERAL: general, PATCH: general, DEPTHWISE: depthwise, IMAGE: first_layer},
     _EXPANDED: {DEPTHWISE: expansion},
     _GRADIENT: {DEPTHWISE: depthwise_gradient},
-    _MIRRORED: {GENERAL: general, PATCH: general},
+    _MIRRORED: {GENERAL: general, PATCH: general, DEPTHWISE: depthwise},
 }
 
 
@@ -158,7 +158,7 @@ def _expanded(group: Group, results: Sequence[Value]) -> ComposedConv | None:
 
 
 def _of_gradient(group: Group, results: Sequence[Value]) -> ComposedConv | None:
-    """Beyond the depthwise kernel's groups, it is a forward convolution with a mirrored weight."""
+    """For groups of more than 8 channels, it is a forward convolution with a mirrored weight."""
     p, (dy, weight, addend, gate) = problem_of(group.core), group.core.inputs
     inputs = [dy, weight, None, None, addend, gate]
     if p.groups > 1 and p.weight.shape[1] <= LANES:

@@ -8,6 +8,8 @@
 // with its border, as a patch, and each tap is a later start in it. Otherwise each tap is a load of
 // its own. Rectangles can also be of one group, or of one slice of a volume. A prologue rewrites
 // the pixels in shared memory, apart from the padding. Device memory sees every tensor once.
+//
+// Where all the weights of a tile fit, a block can keep its filters and load them only once.
 #pragma once
 
 #include "fusedconv/fused_expression.cuh"
@@ -27,11 +29,12 @@ struct Window {
 };
 
 // It has Products times 64 pixels, and a step takes Depth channels. One that Normalises has room
-// for each pixel's mean and inverse deviation.
-template <bool IsRectangle, bool Normalises, int Products, int Filters, int Depth, int Stages,
-          class W>
+// for each pixel's mean and inverse deviation. The weights come last, with a slot for each stage,
+// or for each step if it Keeps them.
+template <bool IsRectangle, bool Normalises, bool Keeps, int Products, int Filters, int Depth,
+          int Stages, class W>
 struct Tile : W {
-  static constexpr bool kIsRectangle = IsRectangle, kNormalises = Normalises;
+  static constexpr bool kIsRectangle = IsRectangle, kNormalises = Normalises, kKeeps = Keeps;
   static constexpr int kProducts = Products, kFilters = Filters, kChannels = Depth;
   static constexpr int kStages = Stages, kPixels = 64 * Products, kHeight = kPixels / kTileWidth;
   static constexpr int kBytesPerRow = 2 * Depth, kPieces = Depth / fused::kLanes;
@@ -43,10 +46,14 @@ struct Tile : W {
   static constexpr int kPatches = 1 + ceil_div(Stages - 1, W::kRows / W::kStepRows);
   static constexpr int kPatchSlot = ceil_div(kPatchBytes, kSwizzleSpan) * kSwizzleSpan;
   static constexpr int kWeightSlot = ceil_div(kWeightBytes, kSwizzleSpan) * kSwizzleSpan;
-  static constexpr int kWeightsAt = kPatches * kPatchSlot;
-  static constexpr int kBarriersAt = kWeightsAt + Stages * kWeightSlot;
+  static constexpr int kBarriersAt = kPatches * kPatchSlot;
   static constexpr int kStatisticsAt = kBarriersAt + Stages * 8;
-  static constexpr int kSharedBytes = kStatisticsAt + Normalises * kPixels * 8 + kSwizzleSpan;
+  static constexpr int kWeightsAt =
+      ceil_div(kStatisticsAt + Normalises * kPixels * 8, kSwizzleSpan) * kSwizzleSpan;
+
+  static __device__ __forceinline__ uint32_t weights_at(int stage, int step) {
+    return kWeightsAt + (Keeps ? step : stage) * kWeightSlot;
+  }
 
   // Swizzled rows, of which every eighth lies `pitch` rows after the last.
   static __device__ __forceinline__ uint64_t describe(uint32_t address, int pitch) {
@@ -146,6 +153,7 @@ class Loader {
   __device__ __forceinline__ void load_next() {
     if (tile_ >= g_.tiles) return;
     if (is_elected()) load();
+    ++steps_;
     if (at_.advance(g_)) origin_ = g_.origin_of<S>(tile_ += gridDim.x);
   }
 
@@ -153,7 +161,8 @@ class Loader {
   __device__ __forceinline__ void load() const {
     const Barrier done = Barrier{base_ + S::kBarriersAt}[at_.stage];
     const Origin& o = origin_;
-    done.arrive_expecting(S::kWeightBytes + (at_.window_row == 0) * S::kPatchBytes);
+    const bool has_weights = S::kKeeps && steps_ >= g_.steps;
+    done.arrive_expecting(!has_weights * S::kWeightBytes + (at_.window_row == 0) * S::kPatchBytes);
     if (at_.window_row == 0) {
       const uint32_t to = base_ + at_.patch * S::kPatchSlot;
       const int3 corner = at_.corner(g_, o);
@@ -166,15 +175,16 @@ class Loader {
                       at_.right * g_.dilation[2], at_.down * g_.dilation[1]);
       }
     }
+    if (has_weights) return;
     const int load = (at_.slice * g_.loads[1] + at_.down) * g_.loads[2] + at_.right;
-    g_.weight.load(base_ + S::kWeightsAt + at_.stage * S::kWeightSlot, done, at_.channel,
+    g_.weight.load(base_ + S::weights_at(at_.stage, steps_), done, at_.channel,
                    o.group * g_.filters + o.filter,
                    (load * S::kRows + at_.window_row) * S::kColumns);
   }
 
   const Geometry& g_;
   uint32_t base_;
-  int tile_;
+  int tile_, steps_ = 0;
   Origin origin_;
   Step<S> at_;
 };
@@ -406,8 +416,8 @@ __device__ __forceinline__ void multiply(float (&sums)[N], uint32_t patch, uint3
   commit_products();
 }
 
-// With moments it walks forwards, and the grid is a multiple of the filters' tiles. Those of each
-// image need rectangles.
+// With moments or kept weights the grid is a multiple of the filters' tiles. With moments it walks
+// forwards, and those of each image need rectangles.
 template <class T, class S, class Product, int Resident, int Powers, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(kWarpgroup, Resident)
     general_conv_kernel(const __grid_constant__ Params<Prologue, Epilogue> p) {
@@ -448,7 +458,7 @@ __global__ void __launch_bounds__(kWarpgroup, Resident)
       full[at.stage].wait(at.parity);
       multiply<S, Product>(
           sums, patch + at.window_row * (S::kRowDilation * S::kPatchWidth * S::kBytesPerRow),
-          base + S::kWeightsAt + at.stage * S::kWeightSlot);
+          base + S::weights_at(at.stage, step));
       await_products<1>();
       if (step > 0) refill();
     }

@@ -1,4 +1,4 @@
-"""Depthwise convolutions, and groups of up to 8 channels. See include/fusedconv/depthwise.cuh."""
+"""Depthwise convolutions, and groups of up to 32 channels. See include/fusedconv/depthwise.cuh."""
 
 import itertools
 import math
@@ -34,6 +34,8 @@ from fusedconv.graph.values import TensorSpec
 OCTET, CHUNK_BYTES, COLUMNS = 8, 16, 16
 _MOST_TAPS, _MOST_STRIDE, _MOST_SIDE = 81, 4, 2**20
 _MOST_CHOICES = 3
+_WIDE_GROUPS, _MOST_WIDE_TAPS = (16, 24, 32), 9  # A thread holds each tap of each octet.
+_TENSOR_CORES = {torch.float16: OLDEST, torch.bfloat16: (8, 0)}
 _MOMENTS_REGISTERS = 0, 8, 28  # By the number of powers.
 # Of an H100's multiprocessor. A block waits the latency, in cycles, for each tile.
 LATENCY, BYTES_A_CYCLE = 1500, 13
@@ -102,12 +104,15 @@ def demands(p: FusedConv, tile: Tile, input_size: tuple[int, int] | None = None)
     _, group_size, height, width = p.weight.shape
     cells, pixels = rows * columns, tile.rows * COLUMNS
     sums = 2 * (tile.octets * (pixels + 8) + 4)
-    chunks = cells * (tile.octets | 1) + sums + tile.octets * height * width * group_size
-    held = 40 + height * width + registers_for(p.epilogue) + _MOMENTS_REGISTERS[p.powers]
-    products = tile.rows * height * ceil_div(width, 2)
-    a_warp = 40 + products + 2 * rows * width + cells / 2 + 40 * ceil_div(tile.rows, 2)
+    terms, is_wide = width * ceil_div(group_size, OCTET), group_size > OCTET
+    weights = 0 if is_wide else tile.octets * height * width * group_size
+    chunks = cells * (tile.octets | 1) + sums + weights
+    held = 40 + height * terms + registers_for(p.epilogue) + _MOMENTS_REGISTERS[p.powers]
+    products = tile.rows * height * ceil_div(terms, 2)
+    a_warp = 40 + products + 2 * rows * terms + cells / 2 + 40 * ceil_div(tile.rows, 2)
     requests = (cells + pixels) * ceil_div(tile.octets, 8)  # Each for up to 128 bytes.
-    registers = held + max(4 * (height + 1 + width), registers_for(p.epilogue) + 16)
+    multiplying = 4 * (height + 1) + (2 if is_wide else 4) * terms
+    registers = held + max(multiplying, registers_for(p.epilogue) + 16)
     return Demands(chunks * CHUNK_BYTES, registers, tile.octets * a_warp + 3 * requests)
 
 
@@ -207,23 +212,29 @@ def is_within_limits(window: Sequence[int], stride: Sequence[int], sides: Sequen
     )
 
 
+def has_tensor_cores(gpu: Gpu, dtype: torch.dtype) -> bool:
+    return dtype in _TENSOR_CORES and gpu.capability >= _TENSOR_CORES[dtype]
+
+
 def takes(gpu: Gpu, p: FusedConv) -> bool:
     if gpu.capability < OLDEST or p.prologue or not has_whole_octets(p):
         return False
     filters, group_size, *window = p.weight.shape
     sides = *p.x.shape[1:], *p.out_shape[2:], *p.padding, *p.dilation
+    is_wide = group_size in _WIDE_GROUPS and math.prod(window) <= _MOST_WIDE_TAPS
     return (
         filters == p.x.shape[1] == group_size * p.groups
-        and OCTET % group_size == 0
+        and (OCTET % group_size == 0 or (is_wide and has_tensor_cores(gpu, p.x.dtype)))
         and is_within_limits(window, p.stride, sides)
         and fused_expression.is_supported(p.epilogue)
     )
 
 
 def tiles(p: FusedConv) -> Iterator[Tile]:
-    """An odd number of octets would split 32-byte sectors, unless it is all that there are."""
-    octets = p.out_shape[1] // OCTET
-    widths = {n for n in (2, 4, 6, 8) if n < octets} | ({octets} if octets <= 9 else set())
+    """An odd number of octets splits 32-byte sectors, so only whole groups may call for one."""
+    octets, in_group = p.out_shape[1] // OCTET, ceil_div(p.weight.shape[1], OCTET)
+    fitting = range(2, 9, 2) if in_group == 1 else range(in_group, 10, in_group)
+    widths = {n for n in fitting if n < octets} | ({octets} if octets <= 9 else set())
     # The moments cross shared memory in the place of two rows of sums for each power.
     heights = [rows for rows in (2, 4, 7, 8, 14) if rows >= 2 * p.powers]
     return itertools.starmap(Tile, itertools.product(sorted(widths), heights, (1, 2)))

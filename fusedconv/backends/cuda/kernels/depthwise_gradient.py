@@ -10,7 +10,7 @@ from fusedconv.backends.cuda.choice import Choice
 from fusedconv.backends.cuda.jit.compiler import instance
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div
 from fusedconv.backends.cuda.kernels import depthwise
-from fusedconv.backends.cuda.kernels.depthwise import COLUMNS, Tile, Walk
+from fusedconv.backends.cuda.kernels.depthwise import COLUMNS, OCTET, Tile, Walk
 from fusedconv.backends.problem import FusedConv
 
 
@@ -29,6 +29,7 @@ def _takes(gpu: Gpu, p: FusedConv) -> bool:
     axes = zip(p.stride, p.dilation, strict=True)
     return (
         depthwise.has_whole_octets(p)
+        and p.weight.shape[1] <= OCTET
         and all(stride == 1 or (stride, step) == (2, 1) for stride, step in axes)
         and depthwise.takes(gpu, _mirrored(p))
     )

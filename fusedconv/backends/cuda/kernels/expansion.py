@@ -27,6 +27,7 @@ def _takes(gpu: Gpu, first: FusedConv, second: FusedConv) -> bool:
     return (
         depthwise.has_whole_octets(first)
         and depthwise.takes(gpu, second)
+        and second.weight.shape[1] <= OCTET
         and first.x.shape[1] <= _MOST_CHANNELS
         and (first.weight.shape[2:], first.stride, first.padding) == ((1, 1), (1, 1), (0, 0))
         and first.x.shape[2:] == second.x.shape[2:]

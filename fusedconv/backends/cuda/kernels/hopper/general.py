@@ -119,10 +119,15 @@ class _Memory(NamedTuple):
     weights: int
     statistics: int
     steps_per_patch: int
+    kept_steps: int
+
+    def before_weights(self, stages: int) -> int:
+        patches = 1 + ceil_div(stages - 1, self.steps_per_patch)
+        return round_up(patches * self.patch + 8 * stages + self.statistics, _SWIZZLE_SPAN)
 
     def total(self, stages: int) -> int:
-        patches = 1 + ceil_div(stages - 1, self.steps_per_patch)
-        return patches * self.patch + stages * (self.weights + 8) + self.statistics + _SWIZZLE_SPAN
+        weights = (self.kept_steps or stages) * self.weights
+        return self.before_weights(stages) + weights + _SWIZZLE_SPAN
 
 
 @functools.cache
@@ -138,10 +143,11 @@ class _Tiling(NamedTuple):
     products: int
     depth: int
     resident: int  # Blocks on a multiprocessor.
+    keeps: bool = False  # A block loads its weights only once.
 
     @property
     def choice(self) -> Choice:
-        knobs = tuple(enumerate((self.products, self.depth, self.resident)))
+        knobs = tuple(enumerate(map(int, self[3:])))
         return Choice(PATCH if self.is_rectangle else GENERAL, engine=self.filters, knobs=knobs)
 
     @property
@@ -151,7 +157,7 @@ class _Tiling(NamedTuple):
             return 1, 1, 1, 1, 1
         rows, columns = self.p.weight.shape[-2:]
         is_small = rows * columns * self.filters * self.depth * 2 <= _MOST_BYTES_OF_A_WHOLE_WINDOW
-        return rows, columns, *self.p.dilation[-2:], rows if is_small else 1
+        return rows, columns, *self.p.dilation[-2:], rows if is_small or self.keeps else 1
 
     @property
     def height(self) -> int:
@@ -211,7 +217,8 @@ class _Tiling(NamedTuple):
             for rows in (math.prod(self.patch), self.step_taps * self.filters)
         )
         statistics = 8 * self.products * _PRODUCT_PIXELS * (self.p.eps is not None)
-        return _Memory(patch, weights, statistics, self.steps_per_patch)
+        kept_steps = self.patch_count * self.keeps
+        return _Memory(patch, weights, statistics, self.steps_per_patch, kept_steps)
 
     @property
     def stages(self) -> int:
@@ -240,7 +247,7 @@ class _Tiling(NamedTuple):
 
     def blocks(self, gpu: Gpu) -> int:
         most = self.resident * gpu.multiprocessors
-        if self.p.powers:
+        if self.p.powers or self.keeps:
             most = max(most // self.filter_tiles, 1) * self.filter_tiles
         return min(most, self.pixel_tiles * self.filter_tiles)
 
@@ -248,7 +255,9 @@ class _Tiling(NamedTuple):
         """In clocks. Device memory is left out, since it costs every tiling the same."""
         steps, patch = self.patch_count * self.steps_per_patch, math.prod(self.patch)
         products = steps * self.step_taps * self.depth // 16 * self.products
-        rows = self.patch_count * patch + steps * self.step_taps * self.filters
+        turns = ceil_div(self.pixel_tiles * self.filter_tiles, gpu.multiprocessors)
+        uses = ceil_div(turns, self.resident) if self.keeps else 1
+        rows = self.patch_count * patch + steps * self.step_taps * self.filters / uses
         shared = products * (_PRODUCT_PIXELS + self.filters) * 32 + rows * self.depth * 2
         shared += 2 * self.patch_count * patch * self.depth * 2 * bool(self.p.prologue)
         busiest = max(
@@ -258,14 +267,13 @@ class _Tiling(NamedTuple):
         )
         width = self.filters if self.filters <= 2 * LANES else round_up(self.filters, 32)
         others = steps * _CLOCKS_PER_STEP + self.products * width / 16 * _CLOCKS_PER_ROUND
-        turns = ceil_div(self.pixel_tiles * self.filter_tiles, gpu.multiprocessors)
         alone = max(busiest, steps * _LOAD_LATENCY / self.stages) + 2 * others
         return max(turns * (busiest + others / 2), ceil_div(turns, self.resident) * alone)
 
 
 def _tiling(p: FusedConv, choice: Choice) -> _Tiling:
-    products, depth, resident = (value for _, value in choice.knobs)
-    return _Tiling(p, choice.kind == PATCH, choice.engine, products, depth, resident)
+    products, depth, resident, *keeps = (value for _, value in choice.knobs)
+    return _Tiling(p, choice.kind == PATCH, choice.engine, products, depth, resident, any(keeps))
 
 
 def _tilings(gpu: Gpu, p: FusedConv) -> Iterator[_Tiling]:
@@ -283,8 +291,9 @@ def _tilings(gpu: Gpu, p: FusedConv) -> Iterator[_Tiling]:
             sums = products * width // 2 + 32 * bool(p.powers or p.prologue)
             is_few = tiling.pixel_tiles * tiling.filter_tiles <= 2 * gpu.multiprocessors
             most = 2 if is_few or sums > 64 else 3 if sums > 16 else 4
-            found = (tiling._replace(resident=n) for n in range(most, 1, -1))
-            yield from itertools.islice((each for each in found if each.is_valid), 1)
+            for keeps in (False,) if is_few else (True, False):
+                found = (tiling._replace(resident=n, keeps=keeps) for n in range(most, 1, -1))
+                yield from itertools.islice((each for each in found if each.is_valid), 1)
 
 
 def choices(gpu: Gpu, p: FusedConv) -> list[Choice]:
@@ -358,7 +367,7 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
         *map(divisor, (t.filter_tiles, t.per_group, *t.grid_of_image[::-1], per_image)),
         divisor(t.tiles_per_sum),
     )
-    shape = t.is_rectangle, p.eps is not None, t.products, t.filters, t.depth, t.stages
+    shape = t.is_rectangle, p.eps is not None, t.keeps, t.products, t.filters, t.depth, t.stages
     space = "fusedconv::hopper::"
     tile = instance(f"{space}Tile", *shape, instance(f"{space}Window", *t.window))
     kernel = instance(
@@ -368,7 +377,7 @@ def launch(gpu: Gpu, p: FusedConv, choice: Choice) -> Launch:
     )
     shared_bytes = t.memory.total(t.stages)
     emitted = prologue.emitted + epilogue.emitted + _product(p.x.dtype, t.filters)
-    emitted += f"static_assert({tile}::kSharedBytes == {shared_bytes});\n"
+    emitted += f"static_assert({tile}::kWeightsAt == {t.memory.before_weights(t.stages)});\n"
     return Launch(
         Variant("hopper/general_conv.cuh", kernel, emitted),
         extended(geometry, prologue=prologue.parameters, epilogue=epilogue.parameters),
