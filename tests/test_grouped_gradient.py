@@ -13,11 +13,15 @@ from fusedconv.backends.cuda.jit.launch import Launcher
 from fusedconv.backends.cuda.kernels import grouped_gradient
 from fusedconv.backends.cuda.kernels.elementwise import addresses
 from fusedconv.backends.cuda.kernels.grouped_gradient import Tile
+from fusedconv.backends.cuda.thin_layers import widen
+from fusedconv.backends.cuda.tuning import timed
+from fusedconv.backends.cuda.tuning.runners import build_runner
 from fusedconv.backends.problem import DATA_GRAD, WEIGHT_GRAD, ConvProblem
+from fusedconv.graph.values import describe
 from tests import fused_convs
 from tests.emulator import emulating
 from tests.feature_maps import unwritten
-from tests.fused_convs import BESIDE, H100, drawn, filled, spec, spoil
+from tests.fused_convs import BESIDE, H100, drawn, filled, problem, spec, spoil
 from tests.helpers import BFLOAT, FLOAT, assert_close
 from tests.test_depthwise import layer, tiled
 
@@ -26,7 +30,10 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch
 
 def gradient(*arguments, **more):
     """Of the layer that these arguments describe."""
-    p = layer(*arguments, **more)
+    return gradient_of(layer(*arguments, **more))
+
+
+def gradient_of(p):
     geometry, absent = (p.stride, p.padding, p.dilation, p.groups), [None] * 4
     forward = ConvProblem(p.x, p.weight, *absent, *geometry, IDENTITY, p.x.dtype, p.out_shape, True)
     return forward.gradient(WEIGHT_GRAD)
@@ -34,12 +41,12 @@ def gradient(*arguments, **more):
 
 def expected_gradient(p, x, dy):
     x, dy = x.cpu().double(), dy.cpu().double()
-    window, size = p.out_shape[2:], p.out_shape[1]
+    window = p.out_shape[2:]
     axes = zip(dy.shape[2:], p.stride, p.dilation, window, strict=True)
     down, across = ((out - 1) * s + d * (k - 1) + 1 for out, s, d, k in axes)
     padded = F.pad(x, (p.padding[1], across, p.padding[0], down))[..., :down, :across]
     windows = F.unfold(padded, window, p.dilation, 0, p.stride).unflatten(1, (p.groups, -1))
-    products = dy.flatten(2).unflatten(1, (p.groups, size)) @ windows.mT
+    products = dy.flatten(2).unflatten(1, (p.groups, -1)) @ windows.mT
     return products.sum(0).view(p.out_shape)
 
 
@@ -57,9 +64,8 @@ def computed_gradient(gpu_like, p, choice, x, dy):
 def spoiled_weights(p, x, dy):
     """Those whose filter or channel has a NaN or an Inf."""
     channels, filters = (~t.cpu().isfinite().all(0).flatten(1).all(1) for t in (x, dy))
-    size = p.out_shape[1]
-    pairs = filters.view(-1, size, 1) | channels.view(-1, 1, size)
-    return pairs.view(-1, size, 1, 1).expand(p.out_shape)
+    pairs = filters.view(p.groups, -1, 1) | channels.view(p.groups, 1, -1)
+    return pairs.view(*p.out_shape[:2], 1, 1).expand(p.out_shape)
 
 
 def check(gpu_like, p, *tiles):
@@ -85,6 +91,8 @@ LAYERS = {
     "3x3": gradient((3, 40, 23, 19), 3, 1, 1),
     "5x5, stride 2": gradient((3, 24, 13, 20), 5, 2, 2, dtype=BFLOAT),
     "groups of 24": gradient((2, 72, 9, 11), 3, 2, 1, group_size=24),
+    "fewer filters": gradient_of(problem(spec((2, 40, 9, 19)), 16, 3, 1, 1)),
+    "more filters, in groups": gradient_of(problem(spec((2, 24, 9, 11)), 72, 3, 2, 1, groups=3)),
 }
 
 
@@ -110,6 +118,26 @@ def test_each_choice(gpu_like, name):
 )
 def test_other_windows_and_groups(gpu_like, p, tile):
     check(gpu_like, p, tile)
+
+
+@pytest.mark.parametrize(
+    "x, filters, geometry, channels",
+    [
+        (spec((2, 3, 18, 22)), 64, (7, 2, 3), (4, 0)),
+        (spec((2, 4, 12, 20), BFLOAT), 24, (4, 4, 0), (4, 0)),
+        (spec((2, 1, 9, 12)), 5, ((2, 3), (1, 2), (0, 2)), (4, 8)),
+        (spec((2, 3, 9, 21)), 16, (3, 2, 1), (8, 0)),
+        (spec((2, 7, 9, 12)), 16, (3, 1, 2, 2), (8, 0)),
+        (spec((2, 16, 9, 12)), 1, (3, 1, 1), (0, 8)),
+    ],
+)
+def test_a_first_or_last_layer(gpu_like, x, filters, geometry, channels):
+    p = gradient_of(problem(x, filters, *geometry))
+    assert widen(p).channels == channels
+    x, dy = (drawn(each, gpu_like.device) for each in (p.x, p.weight))
+    p = dataclasses.replace(p, x=describe(x), weight=describe(dy))
+    runner = build_runner(p, timed.choices(gpu_like.gpu, p)[0])
+    assert_close(runner(x, dy).cpu(), expected_gradient(p, x, dy))
 
 
 def test_many_parts_are_summed(gpu_like):
@@ -153,7 +181,12 @@ def test_what_it_cannot_take():
 
 
 @pytest.mark.parametrize(
-    "p", [gradient((64, 96, 56, 56), 7, 1, 3), gradient((64, 448, 28, 28), 3, 2, 1, group_size=56)]
+    "p",
+    [
+        gradient((64, 96, 56, 56), 7, 1, 3),
+        gradient((64, 448, 28, 28), 3, 2, 1, group_size=56),
+        widen(gradient_of(problem(spec((128, 3, 224, 224)), 64, 7, 2, 3))).problem,
+    ],
 )
 def test_it_compiles_without_spills_and_needs_little_scratch(p):
     for gpu in fused_convs.gpus_from(OLDEST):

@@ -108,10 +108,12 @@ struct Columns {
   Divisor across;
   int64_t down;
   bool sweeps;  // All blocks move together from the end of the tensor to its start.
+  bool from_end;
 };
 
 // A summing pass sweeps backwards. It meets what the kernel before it left in L2, and leaves the
-// start there for the one after. Other passes give each block a few neighbouring rows.
+// start there for the one after. Other passes give each block a few neighbouring rows, and may hand
+// those out from the end for the same reason.
 // Resident is how many blocks of it a multiprocessor must have registers for.
 template <class T, class Op, bool Whole, int Resident>
 __global__ void __launch_bounds__(kThreads, Resident) columns_kernel(const Columns<Op> plan) {
@@ -119,7 +121,8 @@ __global__ void __launch_bounds__(kThreads, Resident) columns_kernel(const Colum
   __shared__ Values<T> shared[Op::kSums][kThreads];
   await_earlier_kernels();
   int across;
-  const int down = plan.across.divide_small(blockIdx.x, across);
+  const int block = plan.from_end ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int down = plan.across.divide_small(block, across);
   const int64_t column = (int64_t{across} * blockDim.x + threadIdx.x) * kLanes<T>;
   Values<T> sums[Op::kSums] = {};
   if (column < plan.row_length) {

@@ -1,4 +1,4 @@
-// The weight gradient of a depthwise or grouped convolution, on tensor cores.
+// The weight gradient of a depthwise, grouped or narrow convolution, on tensor cores.
 //
 // A tile is some rows of 16 pixels of dy, in panels as in depthwise.cuh, and the x under them. A
 // block keeps its channels, and sums over every few tiles while the next ones arrive. It has some
@@ -94,13 +94,13 @@ struct Operand {
 };
 
 // Inputs are octets of x, and outputs are octets of dy.
-template <class T, class W, int Groups, int Inputs, int Outputs, int WarpsInputs, int WarpsOutputs,
-          int Rows, int Panels>
+template <class T, class W, int OutputsInGroup, int Groups, int Inputs, int Outputs,
+          int WarpsInputs, int WarpsOutputs, int Rows, int Panels>
 struct Tile {
   static constexpr int kInGroup = ceil_div(W::kGroupSize, kOctet);
   using Pixel = depthwise::Window<1, 1, 1, 1, W::kGroupSize>;
   using X = Operand<W, Rows, Panels, Groups, kInGroup, Inputs, WarpsInputs>;
-  using Dy = Operand<Pixel, Rows, Panels, Groups, kInGroup, Outputs, WarpsOutputs>;
+  using Dy = Operand<Pixel, Rows, Panels, Groups, OutputsInGroup, Outputs, WarpsOutputs>;
   static constexpr int kThreads = Groups * X::kWarps * Dy::kWarps * kWarpSize;
   static constexpr int kChunks = X::kChunks + Dy::kChunks;
   // Each tap and input is half of a left operand. An odd one in a row shares with the one below it.
@@ -209,7 +209,7 @@ struct Tile {
   __device__ __forceinline__ void finish() const {
     constexpr int kSize = W::kGroupSize, kTaps = W::kHeight * W::kWidth;
     if (gridDim.y == 1) return store(static_cast<T*>(p.result), kTaps * kSize, kSize);
-    const int tap_pitch = p.x.pitch * kOctet * kSize;
+    const int tap_pitch = p.dy.pitch * kOctet * kSize;
     store(p.parts + blockIdx.y * kTaps * tap_pitch, kSize, tap_pitch);
   }
 };

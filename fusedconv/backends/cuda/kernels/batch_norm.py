@@ -124,7 +124,8 @@ def forward_launcher(
             *(epilogue.operand(given.residual, dtype), Operand()),
             row(given.residual_statistics, _SCALE_ROW) if scales_residual else Operand(),
         )
-        launches.append(epilogue.forward_launch(dtype, extent, op.activation, operands, is_aligned))
+        described = dtype, extent, op.activation, operands, is_aligned
+        launches.append(epilogue.forward_launch(*described, from_end=moment_rows > 0))
     return Launcher(gpu, launches), room
 
 
@@ -154,7 +155,8 @@ def backward_launcher(
         over = Pass(gpu, dtype, extent, is_aligned, 2)
         launches, room = over.with_totals(summing, partials, 2, done)
     resident = 2 if activation.kind.smooth else 3  # A smooth one needs the registers.
-    launches.append(Pass(gpu, dtype, extent, is_aligned, resident).plan(writing)[0])
+    over = Pass(gpu, dtype, extent, is_aligned, resident, from_end=sum_rows > 0)
+    launches.append(over.plan(writing)[0])
     return Launcher(gpu, launches), table + room
 
 

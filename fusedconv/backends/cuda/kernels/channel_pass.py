@@ -86,6 +86,7 @@ class _Columns(Struct):
     across: Divisor
     down: Long
     sweeps: Bool
+    from_end: Bool
 
 
 class _Totals(Struct):
@@ -103,6 +104,7 @@ class Pass(NamedTuple):
     extent: Extent
     is_aligned: bool
     resident: int
+    from_end: bool = False
 
     def _runs(self, op: Functor, partials: int) -> tuple[Launch, Extent]:
         (count, channels, run), lanes = self.extent, lanes_of(self.dtype)
@@ -127,7 +129,8 @@ class Pass(NamedTuple):
         is_whole = self.dtype.itemsize == 2 and self.is_aligned and count % row_length == 0
         resident = self.resident if is_whole or self.dtype.itemsize == 4 else 2
         kernel = instance("channel_pass::columns_kernel", self.dtype, op.name, is_whole, resident)
-        plan = _Columns(partials, count, row_length, rows, divisor(across), down, bool(partials))
+        directions = bool(partials), self.from_end
+        plan = _Columns(partials, count, row_length, rows, divisor(across), down, *directions)
         variant, block = Variant(op.header, kernel, op.emitted), (width, _THREADS // width)
         launch = Launch(variant, joined("op", op.fields, plan), (across * down,), block)
         return launch, Extent(down * row_length, channels, inner)

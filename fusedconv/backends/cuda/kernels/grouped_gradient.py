@@ -1,4 +1,4 @@
-"""The weight gradient of small groups. See include/fusedconv/grouped_gradient.cuh.
+"""The weight gradient of small groups and narrow layers. See include/fusedconv/grouped_gradient.cuh.
 
 The addresses are x, the incoming gradient, the result and the scratch. The first three are dense
 and channels-last, in the problem's dtype.
@@ -9,10 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from fusedconv.backends.cuda.choice import GROUPED, Choice
-from fusedconv.backends.cuda.jit.compiler import OLDEST, Variant, instance
+from fusedconv.backends.cuda.jit.compiler import Variant, instance
 from fusedconv.backends.cuda.jit.launch import Gpu, Launch, ceil_div
 from fusedconv.backends.cuda.jit.structs import Divisor, Int, Pointer, Struct, divisor, pointer
 from fusedconv.backends.cuda.kernels import depthwise
@@ -21,8 +19,7 @@ from fusedconv.backends.cuda.kernels.occupancy import SCHEDULERS, WARP, evenly, 
 from fusedconv.backends.problem import WEIGHT_GRAD, ConvProblem
 
 _HEADER = "grouped_gradient.cuh"
-_OLDEST = {torch.float16: OLDEST, torch.bfloat16: (8, 0)}
-_GROUP_SIZES = 1, 2, 4, *range(8, 65, 8)
+_MOST_CHANNELS, _MOST_PAIRS = 128, 64 * 64  # Of a group's channels or filters, and of both.
 _MOST_SCRATCH_BYTES = 6 * 2**20
 _MOST_REGISTERS, _MOST_WARPS, _MOST_CHOICES = 248, 12, 3
 _SUM_THREADS, _PARTS_A_THREAD, _MOST_SUM_ROWS = 256, 8, 128
@@ -80,12 +77,17 @@ class Tile(NamedTuple):
         return self.groups * self.inputs // self.warps_inputs * self.outputs // self.warps_outputs
 
 
+def _octets_in_group(p: ConvProblem) -> tuple[int, int]:
+    """Of x and of dy."""
+    return ceil_div(p.out_shape[1], OCTET), ceil_div(p.out_shape[0] // p.groups, OCTET)
+
+
 class _Plan:
     """How the blocks share a problem's channels and tiles."""
 
     def __init__(self, gpu: Gpu, p: ConvProblem, tile: Tile) -> None:
         self._gpu, self._p, self._tile = gpu, p, tile
-        channels, group_size, height, width = p.out_shape
+        filters, _, height, width = p.out_shape
         self._lengths = tile.rows, COLUMNS // tile.panels
         self._rows = (tile.rows - 1) * p.stride[0] + height
         columns = tile.panels * ((self._lengths[1] - 1) * p.stride[1] + width)
@@ -102,9 +104,9 @@ class _Plan:
         fitting = resident_blocks(gpu, tile.warps, registers, self._shared_bytes)
         self.resident = fitting if registers <= _MOST_REGISTERS else 0
 
-        in_group = ceil_div(group_size, OCTET)
-        cuts = ceil_div(in_group, tile.inputs) * ceil_div(in_group, tile.outputs)
-        self._slabs = ceil_div(channels, OCTET * in_group * tile.groups) * cuts
+        inputs, outputs = _octets_in_group(p)
+        cuts = ceil_div(inputs, tile.inputs) * ceil_div(outputs, tile.outputs)
+        self._slabs = ceil_div(filters, OCTET * outputs * tile.groups) * cuts
         pieces = map(depthwise.pieces_of, p.weight.shape[2:], p.dilation, self._lengths)
         self._tiles = ceil_div(p.x.shape[0] * math.prod(pieces), tile.panels)
         self._part_bytes = 4 * math.prod(p.out_shape)
@@ -167,7 +169,7 @@ class _Plan:
         p, (*shape, stages) = self._p, self._tile
         walkers = min(self._counts_of_walkers(), key=self._cycles)
         window = depthwise.window_of(p.out_shape, p.stride)
-        tile = instance("fusedconv::grouped::Tile", p.dtype, window, *shape)
+        tile = instance("fusedconv::grouped::Tile", p.dtype, window, _octets_in_group(p)[1], *shape)
         kernel = instance("grouped::grouped_gradient_kernel", tile, stages, self.resident)
         maps = self._map(0, p.x.shape, p.padding), self._map(1, p.weight.shape, (0, 0))
         parameters = _Parameters(*maps, pointer(2), pointer(3) if walkers > 1 else 0, self._tiles)
@@ -178,19 +180,27 @@ class _Plan:
         return [first, self._summing(walkers)], walkers * self._part_bytes
 
 
+def _has_small_groups(p: ConvProblem) -> bool:
+    """cuDNN is at its floor for a 1x1 layer that is not square."""
+    filters, channels = p.out_shape[0] // p.groups, p.out_shape[1]
+    if filters % OCTET or channels % OCTET:
+        return filters == channels and OCTET % channels == 0
+    is_small = max(filters, channels) <= _MOST_CHANNELS and filters * channels <= _MOST_PAIRS
+    return is_small and (filters == channels or math.prod(p.out_shape[2:]) > 1)
+
+
 def _takes(gpu: Gpu, p: ConvProblem) -> bool:
-    if p.direction != WEIGHT_GRAD or len(p.out_shape) != 4 or p.dtype not in _OLDEST:
+    if p.direction != WEIGHT_GRAD or len(p.out_shape) != 4:
         return False
-    filters, group_size, *window = p.out_shape
+    filters, _, *window = p.out_shape
     sides = *p.x.shape[1:], *p.weight.shape[2:], *p.padding, *p.dilation
     return (
-        gpu.capability >= _OLDEST[p.dtype]
+        depthwise.has_tensor_cores(gpu, p.dtype)
         and p.channels_last
         and not p.has_epilogue
-        and filters == p.x.shape[1] == group_size * p.groups
-        and filters % OCTET == 0
-        and group_size in _GROUP_SIZES
         and all(0 < count < 2**31 for count in p.element_counts)
+        and filters % OCTET == 0
+        and _has_small_groups(p)
         and depthwise.is_within_limits(window, p.stride, sides)
     )
 
@@ -207,13 +217,13 @@ def _shares(in_group: int, in_warp: tuple[int, ...]) -> list[tuple[int, int]]:
 
 def _tiles(p: ConvProblem) -> Iterator[Tile]:
     """A block has several groups only if they are whole."""
-    in_group = ceil_div(p.out_shape[1], OCTET)
-    all_groups = p.out_shape[0] // (OCTET * in_group)
+    inputs, outputs = _octets_in_group(p)
+    all_groups = p.out_shape[0] // (OCTET * outputs)
     counts = {n for n in (1, 2, 3, 4, 6, 8) if n < all_groups} | {min(all_groups, 9)}
-    shares = _shares(in_group, (1, 2)), _shares(in_group, (1, 2, 3, 4))
+    shares = _shares(inputs, (1, 2)), _shares(outputs, (1, 2, 3, 4))
     for groups, x, dy in itertools.product(sorted(counts), *shares):
         shape = groups, x[0], dy[0], x[1], dy[1]
-        is_whole = min(x[0], dy[0]) >= in_group
+        is_whole = x[0] >= inputs and dy[0] >= outputs
         if (groups == 1 or is_whole) and Tile(*shape, 0, 0, 0).warps <= _MOST_WARPS:
             for walk in itertools.product((2, 4, 7, 8, 14), (1, 2), (2, 3)):
                 yield Tile(*shape, *walk)

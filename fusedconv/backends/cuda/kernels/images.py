@@ -69,9 +69,11 @@ class _MaxPool(Struct):
 
 
 @functools.lru_cache(256)
-def padding_launcher(gpu: Gpu, x: TensorSpec, dtype: torch.dtype) -> Launcher:
+def padding_launcher(
+    gpu: Gpu, x: TensorSpec, dtype: torch.dtype, channels: int = PADDED_CHANNELS
+) -> Launcher:
     n, c, h, w = x.shape
-    variant = Variant("pad_channels.cuh", instance("pad_channels_kernel", x.dtype, dtype))
+    variant = Variant("pad_channels.cuh", instance("pad_channels_kernel", x.dtype, dtype, channels))
     sizes = n * h * w, c, *x.strides, divisor(w), divisor(h)
     grid = ceil_div(n * h * w, _THREADS * _PADDED_PIXELS_PER_THREAD)
     parameters = _PadChannels(pointer(0), pointer(1), *sizes)
@@ -108,18 +110,18 @@ def _empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype, like: Tenso
     return empty(tuple(shape), dense_strides(shape, True), dtype, like.get_device())
 
 
-def _plain_padding(x: Tensor, dtype: torch.dtype) -> Tensor:
-    y = _empty_channels_last((len(x), PADDED_CHANNELS, *x.shape[2:]), dtype, x).zero_()
+def _plain_padding(x: Tensor, dtype: torch.dtype, channels: int = PADDED_CHANNELS) -> Tensor:
+    y = _empty_channels_last((len(x), channels, *x.shape[2:]), dtype, x).zero_()
     y[:, : x.shape[1]] = x
     return y
 
 
 @native.or_else(_plain_padding)
-def pad_channels(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as a channels-last tensor of `dtype`, with zeros up to four channels."""
+def pad_channels(x: Tensor, dtype: torch.dtype, channels: int = PADDED_CHANNELS) -> Tensor:
+    """`x` as a channels-last tensor of `dtype`, with zeros up to four or eight channels."""
     device, (n, _, h, w) = x.get_device(), x.shape
-    y = _empty_channels_last((n, PADDED_CHANNELS, h, w), dtype, x)
-    padding_launcher(gpu_of(device), describe(x), dtype).launch(addresses(x, y))
+    y = _empty_channels_last((n, channels, h, w), dtype, x)
+    padding_launcher(gpu_of(device), describe(x), dtype, channels).launch(addresses(x, y))
     return y
 
 

@@ -15,11 +15,12 @@ from fusedconv.backends.cuda import composed
 from fusedconv.backends.cuda.choice import COMPOSED, FUSED, GROUPED, OWN, TORCH, Choice
 from fusedconv.backends.cuda.cudnn.plans import CudnnRunner
 from fusedconv.backends.cuda.jit.launch import Gpu, Launcher, gpu_of
-from fusedconv.backends.cuda.kernels import elementwise, grouped_gradient, weights
+from fusedconv.backends.cuda.kernels import elementwise, grouped_gradient, images, weights
 from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.kernels.pointwise import PointwiseRunner
 from fusedconv.backends.cuda.native import empty, or_else
 from fusedconv.backends.cuda.operands import Conformer, dense_specs
+from fusedconv.backends.cuda.thin_layers import Widened, widen
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
 from fusedconv.graph.layout import restrided
 
@@ -119,10 +120,30 @@ class GroupedRunner:
         return into
 
 
+class WidenedRunner:
+    """That of a thin layer, on copies with more channels."""
+
+    def __init__(self, p: ConvProblem, widened: Widened, choice: Choice) -> None:
+        self._widened, self._shape, self._dtype = widened, p.out_shape, p.dtype
+        self._run = GroupedRunner(widened.problem, choice)
+        pairs = zip(widened.problem.element_counts, widened.channels, strict=False)
+        copied = sum(count for count, channels in pairs if channels) * p.dtype.itemsize
+        self.workspace_bytes = self._run.workspace_bytes + copied
+
+    def __call__(self, x: Tensor, dy: Tensor, *_: None, into: Any = None) -> Tensor:
+        x, dy = (
+            images.pad_channels(each, self._dtype, channels) if channels else each
+            for each, channels in zip((x, dy), self._widened.channels, strict=True)
+        )
+        return self._widened.narrowed(self._run(x, dy), self._shape)
+
+
 def build_runner(problem: ConvProblem, choice: Choice) -> Any:
     if choice.kind in OWN:
         return HopperRunner(problem, choice)
     if choice.kind == GROUPED:
+        if any((widened := widen(problem)).channels):
+            return WidenedRunner(problem, widened, choice)
         return GroupedRunner(problem, choice)
     if choice.kind in COMPOSED:
         return composed.ComposedRunner(gpu_of(problem.x.device.index), problem, choice)
