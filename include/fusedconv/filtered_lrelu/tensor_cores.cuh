@@ -61,8 +61,7 @@ class TensorCores {
   static constexpr int kThreads = 2 * kTileColumns;
   // Other blocks hide a block's loads and barriers. Three leave a thread 80 registers, and
   // may spill a few words that it reads once a tile.
-  static constexpr bool kIsLight =
-      S::kMode != Slopes::kWrite && S::kDown <= 2 && kAlongSteps == 1 && kDownwardSteps == 1;
+  static constexpr bool kIsLight = S::kDown <= 2 && kAlongSteps == 1 && kDownwardSteps == 1;
   static constexpr int kBlocksAtOnce = kIsLight ? 3 : 2;
 
   struct Memory {
@@ -172,6 +171,7 @@ class TensorCores {
     Right activated[S::kBlocks][2];                                     // Columns 0-7 and 8-15.
     uint32_t slope_words[ceil_div(S::kBlocks, 2)];  // Each half of the warp has one block's.
     uint8_t* slope_bytes;
+    int slope_blocks[2];  // That each of its columns writes.
     Probe probe;
 
     __device__ __forceinline__ void run() {
@@ -184,6 +184,11 @@ class TensorCores {
           slope_words[i] = plane.read_slopes(first_block + 2 * i + lane() / 16, left + lane() % 16);
       } else if constexpr (S::kMode == Slopes::kWrite) {
         slope_bytes = reinterpret_cast<uint8_t*>(plane.slopes(first_block, left)) + lane();
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const bool is_own = warp * 16 + half * 8 + lane() / 4 < tile.slope_columns;
+          slope_blocks[half] = is_own ? tile.slope_blocks : 0;
+        }
       }
       if constexpr (Up::kSeparable) {
 #pragma unroll
@@ -286,36 +291,68 @@ class TensorCores {
       }
     }
 
-    __device__ __forceinline__ void activate(int block, const Sums (&z)[2]) {
-      const Params& p = owner.p_;
+    // A thread's eight values of a block: four rows of one column, and then of the other.
+    static __device__ __forceinline__ float value_of(const Sums (&z)[2], int i) {
+      return z[i % 2][i / 2];
+    }
+
+    // Few values meet the clamp, so those take a branch.
+    __device__ __forceinline__ void apply_slopes(int block, float (&values)[8]) const {
+      uint32_t bits[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int column = half * 8 + lane() / 4;
-        uint32_t bits = 0;
-        if constexpr (S::kMode == Slopes::kRead)
-          bits =
-              __shfl_sync(~0u, slope_words[block / 2], block % 2 * 16 + column) >> lane() % 4 * 8;
-        float values[4];
+        const int holder = block % 2 * 16 + half * 8 + lane() / 4;
+        bits[half] = __shfl_sync(~0u, slope_words[block / 2], holder) >> lane() % 4 * 8;
+      }
 #pragma unroll
-        for (int row = 0; row < 4; ++row) {
-          const float sum = z[row % 2][2 * half + row / 2];
-          values[row] = S::kMode == Slopes::kRead ? times_slope(sum, bits >> 2 * row, 1, p.slope)
-                                                  : leaky(sum, 1, p.slope);
-          if constexpr (S::kMode == Slopes::kWrite) {
-            bits |= slope_bits(sum, values[row], owner.largest_passing_) << 2 * row;
-            probe.show(sum);
-          }
-        }
-        if constexpr (S::kMode == Slopes::kWrite) {
-          if (block < tile.slope_blocks && warp * 16 + column < tile.slope_columns)
-            slope_bytes[(int64_t{block} * p.up.columns.out + half * 8) * 4] = bits;
-        }
+      for (int i = 0; i < 8; ++i) {
+        if (bits[i / 4] & kLeaks << i % 4 * 2) values[i] *= owner.p_.slope;
+      }
+      if (!__any_sync(~0u, (bits[0] | bits[1]) & kBlocked * 0x55)) return;
 #pragma unroll
-        for (int parity = 0; parity < 2; ++parity) {
-          const uint32_t pair = round_pair<T>(values[parity], values[parity + 2]);
-          activated[block][half][parity] =
-              S::kMode == Slopes::kRead ? pair : clamp_pair<T>(pair, owner.limits_);
+      for (int i = 0; i < 8; ++i) {
+        if (bits[i / 4] & kBlocked << i % 4 * 2) values[i] = 0;
+      }
+    }
+
+    __device__ __forceinline__ void write_slopes(int block, const Sums (&z)[2],
+                                                 const float (&values)[8]) {
+      uint32_t bits[2] = {};
+      bool all_pass = true;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (!(value_of(z, i) > 0)) bits[i / 4] |= kLeaks << i % 4 * 2;
+        all_pass &= fabsf(values[i]) < owner.largest_passing_;
+      }
+      if (__any_sync(~0u, !all_pass)) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if (fabsf(values[i]) > owner.largest_passing_) bits[i / 4] |= kBlocked << i % 4 * 2;
+          probe.show(values[i]);
         }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (block < slope_blocks[half]) slope_bytes[half * 8 * 4] = bits[half];
+      }
+      slope_bytes += owner.p_.up.columns.out * 4;
+    }
+
+    __device__ __forceinline__ void activate(int block, const Sums (&z)[2]) {
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values[i] = value_of(z, i);
+        if constexpr (S::kMode != Slopes::kRead) values[i] = leaky(values[i], 1, owner.p_.slope);
+      }
+      if constexpr (S::kMode == Slopes::kRead) apply_slopes(block, values);
+      if constexpr (S::kMode == Slopes::kWrite) write_slopes(block, z, values);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int half = i / 2, parity = i % 2;
+        const uint32_t pair = round_pair<T>(values[4 * half + parity], values[4 * half + parity + 2]);
+        activated[block][half][parity] =
+            S::kMode == Slopes::kRead ? pair : clamp_pair<T>(pair, owner.limits_);
       }
     }
 
