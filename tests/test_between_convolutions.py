@@ -19,7 +19,7 @@ from fusedconv import explain, freeze
 from fusedconv.backends.cuda.choice import APART, COMPOSED, TORCH
 from fusedconv.backends.cuda.conv import forcing
 from tests.emulator.tuning import CUDNN, CUDNN_APART, OURS, tuning
-from tests.helpers import BFLOAT, HALF, NHWC, needs_hopper, noise, relative_error
+from tests.helpers import BFLOAT, HALF, NHWC, assert_close, needs_hopper, noise, relative_error
 from tests.models import check, having, with_random_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding=")
@@ -284,3 +284,16 @@ def test_on_a_gpu(name, dtype, way):
     accepts = {"ours": lambda c: c.kind in COMPOSED, "slices": lambda c: c.pitched}.get(way)
     with forcing(accepts, lambda _: True) if accepts else contextlib.nullcontext():
         run_frozen(name, dtype, "cuda")
+
+
+@emulated
+@pytest.mark.parametrize("where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("channels, filters, bias", [(64, 123, True), (8, 75, False)])
+def test_an_odd_number_of_filters_is_padded(where, channels, filters, bias):
+    device = "cuda" if where == "cuda" else "cpu"
+    model = nn.Sequential(nn.Conv2d(channels, filters, 3, bias=bias), nn.ReLU()).to(device)
+    x, frozen = noise(2, channels, 9, 11, device=device, layout=NHWC), freeze(model, BFLOAT)
+    with tuning() if device == "cpu" else contextlib.nullcontext(), forcing(lambda c: c.rounded):
+        y = frozen(x)
+    assert any("pad the filters" in each.kernel for each in explain(frozen).plans[0].launches)
+    assert_close(y, copy.deepcopy(model).to(BFLOAT).double()(x.to(BFLOAT).double()).detach())

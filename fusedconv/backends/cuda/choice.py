@@ -29,6 +29,7 @@ class Choice(NamedTuple):
     mirrored: bool = False  # A data gradient as a forward convolution with the weight turned round.
     joins: int = 0
     pitched: bool = False  # cuDNN reads and writes slices where they lie, and not dense copies.
+    rounded: bool = False  # It computes a round number of filters, and copies the real ones.
 
     def __str__(self) -> str:
         if self.kind == TORCH:
@@ -43,6 +44,7 @@ class Choice(NamedTuple):
             name = f"fused {name}" if self.kind == FUSED else f"{name} + epilogue kernel"
             name += ", on slices" if self.pitched else ""
         name = f"pad to 4 channels + {name}" if self.padded else name
+        name = f"pad the filters + {name} + copy" if self.rounded else name
         return f"mirrored weight + {name}" if self.mirrored else name
 
 

@@ -51,6 +51,11 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     is_thin = p.direction != DATA_GRAD and p.x.shape[1] < images.PADDED_CHANNELS
     if is_thin and p.channels_last and len(p.stride) == 2 and p.dtype != torch.float64:
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
+    if tune and (wider := problems.rounded_of(p)):
+        yield runners.SlicePass(p.without_epilogue(), gpu, wider.out_shape[1]).kernel.launcher(
+            (True,)
+        )
+        yield from _around_convolution(gpu, wider, tune)
     choices = timed.choices(gpu, p) if tune else []
     if not choices and (tune or p.has_epilogue) and (mirror := problems.mirror_of(p)):
         yield from weights.mirroring_launchers(gpu, (p.weight,), (p.groups,), p.dtype)

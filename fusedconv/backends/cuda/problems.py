@@ -7,8 +7,10 @@ from typing import Any
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem, JoinedProblem
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
-from fusedconv.graph.layout import mirrored_spec, pitch_of
+from fusedconv.graph.layout import ALIGNED_CHANNELS, dense_strides, mirrored_spec, pitch_of
 from fusedconv.graph.values import TensorSpec
+
+_FILTER_TILE = 128
 
 # A problem remembers its runner, so equal layers and later plans share one.
 conv_problem = functools.lru_cache(1024)(ConvProblem)
@@ -65,6 +67,24 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
     weight = mirrored_spec(p.weight, p.groups)._replace(dtype=p.dtype)
     return dataclasses.replace(
         p, weight=weight, padding=(rows, columns), direction=FORWARD, is_mirror=True
+    )
+
+
+def rounded_of(p: ConvProblem) -> ConvProblem | None:
+    """The same with more filters, if it has many and no fast kernel can store that number."""
+    images, filters, *sides = p.out_shape
+    is_plain = p.direction == FORWARD and p.groups == 1 and not (any(p.specs[3:]) or p.pitch)
+    is_odd = filters % ALIGNED_CHANNELS and filters > _FILTER_TILE // 2 and p.dtype.itemsize == 2
+    if not (is_plain and is_odd and p.channels_last) or p.feeds_norm or p.is_mirror:
+        return None
+    step = _FILTER_TILE if -filters % _FILTER_TILE <= filters // 8 else ALIGNED_CHANNELS
+    filters += -filters % step
+    shape = filters, *p.weight.shape[1:]
+    return dataclasses.replace(
+        p,
+        weight=TensorSpec(shape, dense_strides(shape, True), p.dtype, p.x.device),
+        bias=p.bias and TensorSpec((filters,), (1,), p.dtype, p.x.device),
+        out_shape=(images, filters, *sides),
     )
 
 

@@ -350,7 +350,8 @@ class TensorCores {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int half = i / 2, parity = i % 2;
-        const uint32_t pair = round_pair<T>(values[4 * half + parity], values[4 * half + parity + 2]);
+        const uint32_t pair =
+            round_pair<T>(values[4 * half + parity], values[4 * half + parity + 2]);
         activated[block][half][parity] =
             S::kMode == Slopes::kRead ? pair : clamp_pair<T>(pair, owner.limits_);
       }

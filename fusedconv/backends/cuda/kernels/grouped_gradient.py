@@ -1,4 +1,4 @@
-"""The weight gradient of small groups and narrow layers. See include/fusedconv/grouped_gradient.cuh.
+"""The weight gradient of groups and narrow layers. See include/fusedconv/grouped_gradient.cuh.
 
 The addresses are x, the incoming gradient, the result and the scratch. The first three are dense
 and channels-last, in the problem's dtype.

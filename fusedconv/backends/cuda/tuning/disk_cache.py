@@ -17,11 +17,11 @@ def _checksum(key: str, verdict: Any) -> str:
 
 
 def _parse_choice(fields: Any) -> Choice:
-    kind, padded, engine, knobs, compiled, mirrored, joins, *pitched = fields  # Old ones lack it.
+    kind, padded, engine, knobs, compiled, mirrored, joins, *later = fields  # Old ones lack some.
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}")
     knobs = tuple((int(knob), int(value)) for knob, value in knobs)
-    others = bool(compiled), bool(mirrored), int(joins), any(pitched)
+    others = bool(compiled), bool(mirrored), int(joins), *map(bool, later)
     return Choice(kind, bool(padded), int(engine), knobs, *others)
 
 

@@ -76,10 +76,10 @@ def needs_slice_pass(p: ConvProblem) -> bool:
 class SlicePass:
     """The epilogue as a pointwise kernel, since the epilogue kernel takes no slices."""
 
-    def __init__(self, p: ConvProblem, gpu: Gpu | None = None) -> None:
+    def __init__(self, p: ConvProblem, gpu: Gpu | None = None, pitch: int = 0) -> None:
         inputs, y, builder = composed.own_epilogue(p)
         op, operands, results = builder.fusion([y])
-        self._sums = p.without_epilogue(pitch=0).result
+        self._sums = p.without_epilogue(pitch=pitch).result
         self._others = [inputs.index(value) - 2 for value in builder.operands]
         specs = (self._sums, *operands), results
         self.kernel = PointwiseRunner(gpu or gpu_of(p.x.device.index), op, *specs)
@@ -100,6 +100,23 @@ class MirroredRunner:
     def __call__(self, dy: Tensor, weight: Tensor, *epilogue: Any, into: Any = None) -> Tensor:
         mirrored = weights.mirrored(weight, dy.dtype, self._groups)
         return self.forward(dy, mirrored, *epilogue, into=into)
+
+
+class RoundedRunner:
+    """A convolution, by a runner of its `rounded_of`."""
+
+    def __init__(self, forward: Any, p: ConvProblem, rounded: ConvProblem) -> None:
+        self._forward, self._padded, self._result = forward, rounded.specs[1:3], p.result
+        self._copy = SlicePass(p.without_epilogue(), pitch=rounded.out_shape[1])
+        self.workspace_bytes = forward.workspace_bytes + rounded.result.count * p.dtype.itemsize
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Any, *_: None, into: Any = None) -> Tensor:
+        padded = [spec and spec.empty().zero_() for spec in self._padded]
+        for target, source in zip(padded, (weight, bias), strict=True):
+            if target is not None:
+                target[: len(weight)] = source.reshape_as(target[: len(weight)])
+        y = self._forward(x, *padded, None, None, None)
+        return self._copy(y[:, : len(weight)], (), self._result.empty() if into is None else into)
 
 
 class GroupedRunner:

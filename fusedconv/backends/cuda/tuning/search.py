@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ from fusedconv.backends.cuda.jit.launch import gpu_of
 from fusedconv.backends.cuda.kernels import batch_norm, images
 from fusedconv.backends.cuda.kernels.hopper import candidates
 from fusedconv.backends.cuda.kernels.hopper.launches import Convolution
-from fusedconv.backends.cuda.problems import mirror_of
+from fusedconv.backends.cuda.problems import mirror_of, rounded_of
 from fusedconv.backends.cuda.tuning import runners, timed
 from fusedconv.backends.cuda.tuning.runners import Runner
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
@@ -37,7 +37,7 @@ from fusedconv.version import __version__
 _HALF = (torch.float16, torch.bfloat16)
 _MOST_COMPILED = 15
 _MOST_SPLIT = 8  # Beside precompiled fused plans, a second pass wins only on odd channel counts.
-_MOST_MIRRORED = 24
+_MOST_MIRRORED, _MOST_ROUNDED = 24, 12
 _MOST_BESIDE_OURS = 8  # Of each kind of cuDNN's plans, where a kernel of ours does it all.
 _MOST_WITH_COPIES = 3  # Where cuDNN also has plans that need no dense copy of a slice.
 _FEWEST_ELEMENTS_TO_COMPILE = 2**22  # Below this, the pass that compiling saves takes under 5 µs.
@@ -144,11 +144,16 @@ class ConvSearch:
         forward = mirror_of(self._problem) if self.suits_cudnn else None
         return ConvSearch(forward, self._settings) if forward else None
 
+    @functools.cached_property
+    def _rounded(self) -> "ConvSearch | None":
+        wider = rounded_of(self._problem) if self.suits_cudnn else None
+        return ConvSearch(wider, self._settings) if wider else None
+
     @staticmethod
-    def _mirrored(choices: Iterator[Choice]) -> Iterator[Choice]:
+    def _whole(choices: Iterator[Choice], **marks: Any) -> Iterator[Choice]:
         """Those that do the whole epilogue in their one kernel, and need no compiling."""
         whole = itertools.takewhile(lambda c: c.kind != SPLIT and not c.compiled, choices)
-        return (choice._replace(mirrored=True) for choice in whole if choice.kind != TORCH)
+        return (choice._replace(**marks) for choice in whole if choice.kind != TORCH)
 
     def _crashes(self, engine: int) -> bool:
         p = self._problem
@@ -194,7 +199,7 @@ class ConvSearch:
         p = self._problem
         yield from (choice for choice in self._own if choice.kind in (STEM, HALO))
         if self._mirror and p.has_epilogue and p.groups == 1:
-            yield from self._mirrored(self._mirror.guesses())
+            yield from self._whole(self._mirror.guesses(), mirrored=True)
         padded = self._can_pad and p.dtype in _HALF
         if self.suits_cudnn and p.groups == 1 and (p.dtype in _HALF or self._settings.tf32):
             regular = (padded or p.x.shape[1] % 8 == 0) and p.out_shape[1] % 8 == 0
@@ -227,12 +232,21 @@ class ConvSearch:
             if exhaustive or (may_win and not precompiled):
                 yield from [choice for choice in fused if choice.compiled][:_MOST_COMPILED]
         if self._mirror and not self._timed:
-            yield from itertools.islice(self._mirrored(self._mirror.candidates()), _MOST_MIRRORED)
+            mirrored = self._whole(self._mirror.candidates(), mirrored=True)
+            yield from itertools.islice(mirrored, _MOST_MIRRORED)
+        if self._rounded:
+            rounded = self._whole(self._rounded.candidates(), rounded=True)
+            yield from itertools.islice(rounded, _MOST_ROUNDED)
 
     def build(self, choice: Choice) -> Runner | None:
         if choice.mirrored:
             forward = self._mirror.build(choice._replace(mirrored=False)) if self._mirror else None
             return runners.MirroredRunner(forward, self._problem.groups) if forward else None
+        if choice.rounded:
+            wider = self._rounded
+            if not (wider and (forward := wider.build(choice._replace(rounded=False)))):
+                return None
+            return runners.RoundedRunner(forward, self._problem, wider._problem)
         if choice.kind != TORCH and not self.suits_cudnn:
             return None
         if choice.kind in (FUSED, SPLIT) and self._crashes(choice.engine):  # From an older cache.
