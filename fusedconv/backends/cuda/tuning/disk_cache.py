@@ -21,7 +21,7 @@ def _parse_choice(fields: Any) -> Choice:
     if kind not in KINDS:
         raise ValueError(f"unknown kind {kind!r}")
     knobs = tuple((int(knob), int(value)) for knob, value in knobs)
-    others = bool(compiled), bool(mirrored), int(joins), *map(bool, later)
+    others: Any = bool(compiled), bool(mirrored), int(joins), *map(bool, later)
     return Choice(kind, bool(padded), int(engine), knobs, *others)
 
 
