@@ -33,7 +33,6 @@ struct EpilogueParams {
   ChannelIndex channels;
   Act activation;
   bool mask_gates;  // It is a ReLU's output, and zeroes the result where it is not positive.
-  bool from_end;    // That is what the kernel before it has left in L2.
 };
 
 template <class T, class Act, Form Kind, bool ScalesResidual>
@@ -44,8 +43,7 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const EpilogueParams
   constexpr bool kRegular = Kind != Form::kGeneral, kHasOthers = Kind != Form::kBiasAlone;
   using Index = conditional_t<kRegular, uint32_t, int64_t>;
   const Index count = p.count;
-  const Index block = p.from_end ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Index first = (block * kThreads * kPacksPerThread + threadIdx.x) * N;
+  const Index first = (Index{blockIdx.x} * kThreads * kPacksPerThread + threadIdx.x) * N;
   await_earlier_kernels();
 
   Words<T, N> x[kPacksPerThread], residuals[kPacksPerThread], masks[kPacksPerThread];

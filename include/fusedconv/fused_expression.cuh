@@ -32,11 +32,6 @@ struct Unstored {
   using Type = float;
 };
 
-template <class Operands>
-constexpr bool has_maps = false;
-template <class... Operands>
-constexpr bool has_maps<List<Operands...>> = ((Operands::kExtent == Per::kPixel) || ...);
-
 template <class Results>
 constexpr bool has_pair = false;
 template <class First, class... Others>
@@ -77,7 +72,7 @@ template <class Function, class Operands, class Results, int Numbers>
 struct Expression {
   static constexpr int kOperands = Operands::kCount ? Operands::kCount : 1;
   static constexpr int kResults = Results::kCount ? Results::kCount : 1;
-  static constexpr bool kReadsMaps = has_maps<Operands>, kStores = Results::kCount > 0;
+  static constexpr bool kStores = Results::kCount > 0;
   // The second result is to be summed in place of the first one's square.
   static constexpr bool kHasPair = has_pair<Results>;
 
@@ -117,17 +112,6 @@ struct Expression {
           }
           memcpy(loaded.words[k], &pack, sizeof(pack));
         }
-      }
-    });
-  }
-
-  // Starts bringing 64 bytes of each feature map of halves into L2.
-  __device__ __forceinline__ void prefetch(int pixel, int channel) const {
-    Operands::for_each([&](auto operand, int k) {
-      using T = typename decltype(operand)::Type;
-      if constexpr (operand.kExtent == Per::kPixel && sizeof(T) == 2) {
-        const T* at = static_cast<const T*>(operands[k]) + int64_t{pixel} * operand_pitches[k];
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(at + channel)));
       }
     });
   }

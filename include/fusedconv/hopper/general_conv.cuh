@@ -297,22 +297,6 @@ __device__ __forceinline__ void apply_prologue(const Geometry& g, const Prologue
   __syncthreads();
 }
 
-// A short sum does not hide the wait for device memory, so the epilogue's maps come a tile early.
-template <class S, class Epilogue>
-__device__ __forceinline__ void prefetch_maps(const Geometry& g, const Epilogue& epilogue,
-                                              int tile) {
-  constexpr int kChannels = 32, kPieces = ceil_div(S::kFilters, kChannels);
-  const Origin o = g.origin_of<S>(tile);
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < S::kPixels * kPieces; i += kWarpgroup) {
-    const int own = i / kPieces, filter = o.filter + i % kPieces * kChannels;
-    const int row = own / kTileWidth, column = own % kTileWidth;
-    const int pixel = o.pixel + (S::kIsRectangle ? row * g.out_size[2] + column : own);
-    if (pixel < g.pixels && filter < g.filters)
-      epilogue.prefetch(pixel, o.group * g.filters + filter);
-  }
-}
-
 // Four neighbouring lanes have the sums of 2 x Products pixels. In each round they swap some, so
 // that each has eight filters of one pixel. A chunk is the rounds that have the same filters.
 template <class S, class Epilogue>
@@ -322,7 +306,7 @@ class Finisher {
   static constexpr int kChunks = ceil_div(kPieces, kAcross), kDown = 4 / kAcross;
   static constexpr int kOwnPixels = 2 * S::kProducts, kRounds = ceil_div(kOwnPixels, kDown);
 
-  // Starts loading the first rounds' operands.
+  // Starts loading the first rounds' operands. Prefetching them to L2 a tile earlier is slower.
   __device__ __forceinline__ Finisher(const Geometry& g, const Epilogue& epilogue, const Origin& o)
       : g_(g), epilogue_(epilogue), o_(o) {
     constants_[0] = epilogue.load_constants(channels(0));
@@ -461,8 +445,6 @@ __global__ void __launch_bounds__(kWarpgroup, Resident)
     const Origin o = g.origin_of<S>(tile);
     float2* statistics = shared_pointer<float2>(base + S::kStatisticsAt);
     if constexpr (S::kNormalises) take_statistics<T, S>(g, o, statistics);
-    if (Epilogue::kReadsMaps && tile + gridDim.x < g.tiles)
-      prefetch_maps<S>(g, p.epilogue, tile + gridDim.x);
     Finishing finisher(g, p.epilogue, o);
     float sums[S::kProducts * S::kFilters / 2] = {};
     pin(sums);

@@ -124,8 +124,7 @@ def forward_launcher(
             *(epilogue.operand(given.residual, dtype), Operand()),
             row(given.residual_statistics, _SCALE_ROW) if scales_residual else Operand(),
         )
-        described = dtype, extent, op.activation, operands, is_aligned
-        launches.append(epilogue.forward_launch(*described, from_end=moment_rows > 0))
+        launches.append(epilogue.forward_launch(dtype, extent, op.activation, operands, is_aligned))
     return Launcher(gpu, launches), room
 
 

@@ -121,6 +121,7 @@ class Walk:
 
     def __init__(self, gpu: Gpu, x: TensorSpec, p: FusedConv, tile: Tile, needs: Demands) -> None:
         self._gpu, self._x, self._p, self._tile, self._needs = gpu, x, p, tile, needs
+        self.is_wide = p.weight.shape[1] > OCTET
         self.resident = resident_blocks(gpu, tile.octets, needs.registers, needs.shared_bytes)
         self._slabs = ceil_div(p.out_shape[1], OCTET * tile.octets)
         self._most_walkers = max(self.resident * gpu.multiprocessors // self._slabs, 1)
@@ -241,11 +242,11 @@ def tiles(p: FusedConv) -> Iterator[Tile]:
 
 
 def best_choices(walks: dict[Tile, Walk]) -> Iterator[Choice]:
-    """Two that differ only in their panels would tell the tuner little."""
+    """Two that differ only in their panels would tell the tuner little, or for wide groups rows."""
     fitting = [tile for tile, walk in walks.items() if walk.resident]
     distinct: dict[tuple[int, int], Tile] = {}
     for tile in sorted(fitting, key=lambda tile: walks[tile].cycles):
-        distinct.setdefault((tile.octets, tile.rows), tile)
+        distinct.setdefault((tile.octets, 0 if walks[tile].is_wide else tile.rows), tile)
     for tile in itertools.islice(distinct.values(), _MOST_CHOICES):
         yield Choice(DEPTHWISE, engine=0, knobs=tuple(enumerate(tile)))
 

@@ -46,7 +46,6 @@ class _Epilogue(Struct):
     channels: ChannelIndex
     activation: act.Settings
     mask_gates: Bool
-    from_end: Bool
 
 
 def operand(address: int, dtype: DType) -> Operand:
@@ -64,7 +63,6 @@ def forward_launch(
     o: Operands,
     is_aligned: bool,
     mask_gates: bool = False,
-    from_end: bool = False,
 ) -> Launch:
     (count, channels, inner), lanes = extent, lanes_of(dtype)
     is_regular = (
@@ -80,7 +78,7 @@ def forward_launch(
     kernel = instance("epilogue_kernel", dtype, *arguments)
     return Launch(
         Variant("epilogue.cuh", kernel, act.emitted(activation.kind)),
-        _Epilogue(o, count, channel_index(extent), act.settings(activation), mask_gates, from_end),
+        _Epilogue(o, count, channel_index(extent), act.settings(activation), mask_gates),
         (ceil_div(count, _THREADS * _PACKS_PER_THREAD * lanes),),
         (_THREADS,),
     )

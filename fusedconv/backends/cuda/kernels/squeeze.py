@@ -142,7 +142,9 @@ def _layer(position: int, bias: TensorSpec | None, rows: int, loads_per_row: int
 def _cluster_size(gpu: Gpu, clusters: int, bytes_read: int) -> int:
     if gpu.capability < HOPPER:
         return 1
-    most = min(gpu.multiprocessors // clusters, bytes_read // _BYTES_WORTH_A_BLOCK, _MOST_BLOCKS)
+    # A cluster must lie within one group of multiprocessors, so clusters cannot fill them all.
+    usable = gpu.multiprocessors * 3 // 4
+    most = min(usable // clusters, bytes_read // _BYTES_WORTH_A_BLOCK, _MOST_BLOCKS)
     return 1 << _bits(max(most, 1))
 
 

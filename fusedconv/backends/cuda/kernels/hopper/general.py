@@ -299,11 +299,15 @@ def _tilings(gpu: Gpu, p: FusedConv) -> Iterator[_Tiling]:
 def choices(gpu: Gpu, p: FusedConv) -> list[Choice]:
     """The few that should be fastest."""
     costs = {tiling: tiling.cost(gpu) for tiling in _tilings(gpu, p)} if _takes(gpu, p) else {}
-    best: dict[tuple[bool, int, int], Choice] = {}
-    for tiling in sorted(costs, key=costs.__getitem__):
-        if costs[tiling] <= _MOST_COST_RATIO * min(costs.values()):
-            best.setdefault((tiling.is_rectangle, tiling.filters, tiling.products), tiling.choice)
-    return list(best.values())[:_MOST_CHOICES]
+    best: dict[tuple[bool, int, int], _Tiling] = {}
+    ranked = sorted(costs, key=costs.__getitem__)
+    for tiling in ranked:
+        if costs[tiling] <= _MOST_COST_RATIO * costs[ranked[0]]:
+            best.setdefault((tiling.is_rectangle, tiling.filters, tiling.products), tiling)
+    found = list(best.values())[:_MOST_CHOICES]
+    if all(tiling.keeps for tiling in found):  # The model underrates what that takes from the ring.
+        found[_MOST_CHOICES - 1 :] = [tiling for tiling in ranked if not tiling.keeps][:1]
+    return [tiling.choice for tiling in found]
 
 
 def can_run(gpu: Gpu, p: FusedConv, choice: Choice) -> bool:
