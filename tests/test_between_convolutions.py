@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from fusedconv import explain, freeze
+from fusedconv.backends.cuda import problems
 from fusedconv.backends.cuda.choice import APART, COMPOSED, TORCH
 from fusedconv.backends.cuda.conv import forcing
 from tests.emulator.tuning import CUDNN, CUDNN_APART, OURS, tuning
@@ -289,10 +290,11 @@ def test_on_a_gpu(name, dtype, way):
 @emulated
 @pytest.mark.parametrize("where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("channels, filters, bias", [(64, 123, True), (8, 75, False)])
-def test_an_odd_number_of_filters_is_padded(where, channels, filters, bias):
+def test_an_odd_number_of_filters_is_padded(where, channels, filters, bias, monkeypatch):
+    monkeypatch.setattr(problems, "_MOST_ROUNDED_ELEMENTS", 1)  # As few images as stay aligned.
     device = "cuda" if where == "cuda" else "cpu"
     model = nn.Sequential(nn.Conv2d(channels, filters, 3, bias=bias), nn.ReLU()).to(device)
-    x, frozen = noise(2, channels, 9, 11, device=device, layout=NHWC), freeze(model, BFLOAT)
+    x, frozen = noise(8, channels, 8, 12, device=device, layout=NHWC), freeze(model, BFLOAT)
     with tuning() if device == "cpu" else contextlib.nullcontext(), forcing(lambda c: c.rounded):
         y = frozen(x)
     assert any("pad the filters" in each.kernel for each in explain(frozen).plans[0].launches)

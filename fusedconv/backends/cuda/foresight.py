@@ -52,9 +52,7 @@ def _around_convolution(gpu: Gpu, p: ConvProblem, tune: bool) -> Iterator[Launch
     if is_thin and p.channels_last and len(p.stride) == 2 and p.dtype != torch.float64:
         yield from (images.padding_launcher(gpu, x, p.dtype) for x in (p.x, p.weight))
     if tune and (wider := problems.rounded_of(p)):
-        yield runners.SlicePass(p.without_epilogue(), gpu, wider.out_shape[1]).kernel.launcher(
-            (True,)
-        )
+        yield runners.unpadding(p, wider, gpu).kernel.launcher((True,))
         yield from _around_convolution(gpu, wider, tune)
     choices = timed.choices(gpu, p) if tune else []
     if not choices and (tune or p.has_epilogue) and (mirror := problems.mirror_of(p)):

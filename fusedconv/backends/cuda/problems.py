@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem, JoinedProblem
@@ -10,7 +11,7 @@ from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import ALIGNED_CHANNELS, dense_strides, mirrored_spec, pitch_of
 from fusedconv.graph.values import TensorSpec
 
-_FILTER_TILE = 128
+_FILTER_TILE, _MOST_ROUNDED_ELEMENTS = 128, 20 * 2**20
 
 # A problem remembers its runner, so equal layers and later plans share one.
 conv_problem = functools.lru_cache(1024)(ConvProblem)
@@ -71,17 +72,26 @@ def mirror_of(p: ConvProblem) -> ConvProblem | None:
 
 
 def rounded_of(p: ConvProblem) -> ConvProblem | None:
-    """The same with more filters, if it has many and no fast kernel can store that number."""
+    """The same with more filters, if it has many and no fast kernel can store that number.
+
+    It may have only some of the images, since its result is scratch.
+    """
     images, filters, *sides = p.out_shape
     is_plain = p.direction == FORWARD and p.groups == 1 and not (any(p.specs[3:]) or p.pitch)
     is_odd = filters % ALIGNED_CHANNELS and filters > _FILTER_TILE // 2 and p.dtype.itemsize == 2
     if not (is_plain and is_odd and p.channels_last) or p.feeds_norm or p.is_mirror:
         return None
     step = _FILTER_TILE if -filters % _FILTER_TILE <= filters // 8 else ALIGNED_CHANNELS
-    filters += -filters % step
+    real, filters = filters, filters + -filters % step
+    pixels = math.prod(sides)
+    while images % 2 == 0 and images * filters * pixels > _MOST_ROUNDED_ELEMENTS:
+        if images // 2 * real * pixels % ALIGNED_CHANNELS:
+            break
+        images //= 2
     shape = filters, *p.weight.shape[1:]
     return dataclasses.replace(
         p,
+        x=p.x._replace(shape=(images, *p.x.shape[1:])),
         weight=TensorSpec(shape, dense_strides(shape, True), p.dtype, p.x.device),
         bias=p.bias and TensorSpec((filters,), (1,), p.dtype, p.x.device),
         out_shape=(images, filters, *sides),

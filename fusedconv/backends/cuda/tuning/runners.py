@@ -77,6 +77,7 @@ class SlicePass:
     """The epilogue as a pointwise kernel, since the epilogue kernel takes no slices."""
 
     def __init__(self, p: ConvProblem, gpu: Gpu | None = None, pitch: int = 0) -> None:
+        """`pitch` is that of the sums."""
         inputs, y, builder = composed.own_epilogue(p)
         op, operands, results = builder.fusion([y])
         self._sums = p.without_epilogue(pitch=pitch).result
@@ -102,12 +103,17 @@ class MirroredRunner:
         return self.forward(dy, mirrored, *epilogue, into=into)
 
 
+def unpadding(p: ConvProblem, rounded: ConvProblem, gpu: Gpu | None = None) -> SlicePass:
+    images, filters = rounded.out_shape[:2]
+    return SlicePass(p.without_epilogue(out_shape=(images, *p.out_shape[1:])), gpu, filters)
+
+
 class RoundedRunner:
     """A convolution, by a runner of its `rounded_of`."""
 
     def __init__(self, forward: Any, p: ConvProblem, rounded: ConvProblem) -> None:
         self._forward, self._padded, self._result = forward, rounded.specs[1:3], p.result
-        self._copy = SlicePass(p.without_epilogue(), pitch=rounded.out_shape[1])
+        self._images, self._copy = rounded.out_shape[0], unpadding(p, rounded)
         self.workspace_bytes = forward.workspace_bytes + rounded.result.count * p.dtype.itemsize
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, *_: None, into: Any = None) -> Tensor:
@@ -115,8 +121,10 @@ class RoundedRunner:
         for target, source in zip(padded, (weight, bias), strict=True):
             if target is not None:
                 target[: len(weight)] = source.reshape_as(target[: len(weight)])
-        y = self._forward(x, *padded, None, None, None)
-        return self._copy(y[:, : len(weight)], (), self._result.empty() if into is None else into)
+        into = self._result.empty() if into is None else into
+        for part, place in zip(x.split(self._images), into.split(self._images), strict=True):
+            self._copy(self._forward(part, *padded, None, None, None)[:, : len(weight)], (), place)
+        return into
 
 
 class GroupedRunner:
