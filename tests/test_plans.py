@@ -13,7 +13,7 @@ from torch import nn
 from fusedconv import explain, freeze
 from fusedconv.capture import snapshot, tensors
 from fusedconv.graph.ops import Conv, Copy, Joined
-from tests.helpers import HALF, noise
+from tests.helpers import FLOAT, HALF, assert_close, noise
 from tests.models import Block, check, having, image, plans_of, with_random_norms
 from tests.test_freeze_weights import agree, warmed
 
@@ -67,6 +67,21 @@ def test_values_that_are_alive_together_lie_apart_in_an_arena_of_little_more(nam
 def test_an_activation_overwrites_a_linear_layers_result():
     model = nn.Sequential(nn.Linear(7, 64), nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 4))
     assert graph_of(model, image("cpu")).arena_bytes == 2 * 8 * 6 * (512 + 64) * 4
+
+
+@pytest.mark.parametrize("softmax", [F.softmax, F.log_softmax])
+@pytest.mark.parametrize("dtype", [None, HALF])
+def test_a_softmax_takes_no_memory_outside_the_arena(device, softmax, dtype):
+    def forward(self, x):
+        return self.second(softmax(self.first(x).transpose(1, 2), 1).transpose(1, 2))
+
+    model, x = having(forward).to(device).eval(), image(device)
+    frozen = freeze(model, dtype)
+    for _ in range(3):
+        assert_close(frozen(x).float(), model(x), dtype or FLOAT, slack=8)
+    graph = plans_of(frozen)[0].executable.graph
+    (node,) = (each for each in graph.nodes if "softmax" in str(each.op))
+    assert node.inputs[0].spec.empty().is_contiguous() and node.result in graph.offsets
 
 
 def test_large_convolutions_take_turns_in_their_direction():

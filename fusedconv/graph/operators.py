@@ -43,9 +43,11 @@ BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm")
 RESHAPES = frozenset({"view", "_unsafe_view", "alias", "detach", "squeeze", "unsqueeze"})
 MATRIX_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
 # They take inputs in any layout, and their result has its own.
-INDIFFERENT = MATRIX_PRODUCTS | {"mean", "sum", "amax", "_softmax", "native_layer_norm"}
+INDIFFERENT = MATRIX_PRODUCTS | {"mean", "sum", "amax", "native_layer_norm"}
 # Their `out` variants take any strides, and keep them.
 _WRITE_ANYWHERE = {"cat", "mean", "upsample_nearest2d", "upsample_bilinear2d", *MATRIX_PRODUCTS}
+# They read and write only contiguous tensors, and would copy any other input themselves.
+CONTIGUOUS = frozenset({"_softmax", "_log_softmax"})
 
 
 def as_strided(x: Tensor, shape: Any, strides: Any, offset: int) -> Tensor:
@@ -125,7 +127,7 @@ def out_of_place(target: Operator) -> Operator | None:
 def with_out(target: Any) -> Operator | None:
     """The variant that writes its one result to `out`, unless it would only copy it there."""
     name = target.overloadpacket.__name__ if isinstance(target, Operator) else None
-    if name is None or not (_is_pointwise(target) or name in _WRITE_ANYWHERE):
+    if name is None or not (_is_pointwise(target) or name in _WRITE_ANYWHERE | CONTIGUOUS):
         return None
     for variant in _variants(name, target):
         outs = [argument.name for argument in schema_of(variant).arguments if argument.is_out]

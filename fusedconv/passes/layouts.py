@@ -183,6 +183,8 @@ class _Layouts:
             strides = dense_strides(y.spec.shape, channels_last)
         elif y and is_image and op.name == "pixel_shuffle" and _is_channels_last(inputs[0]):
             strides = dense_strides(y.spec.shape, True)  # PyTorch's gives NCHW on a GPU.
+        elif op.name in operators.CONTIGUOUS and not op.written:
+            node.inputs = (self._image(inputs[0], False),)
         elif all(map(_has, inputs, op.strides)) or (is_free and op.name in operators.INDIFFERENT):
             pass
         elif y and is_image and op.name in operators.FOLLOWERS:
