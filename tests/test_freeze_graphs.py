@@ -147,6 +147,22 @@ def test_smaller_sizes_share_the_memory_of_a_larger_one():
     assert held_after(128) == held_after(120, 124, 126)
 
 
+def test_the_part_before_an_obstacle_leaves_nothing_in_the_models_memory(device):
+    def forward(self, x):
+        y = self.second(self.first(x))
+        if self.gain is None:  # As a detector makes its anchors on the first call.
+            self.gain = y.abs().max().item()
+        return self.gain * y
+
+    frozen, x = freeze(having(forward, gain=None).to(device), HALF), image(device)
+    first = frozen(x)
+    assert "only the part before an obstacle" in str(explain(frozen))
+    workspace = vars(frozen).options.workspaces.current(x.device)
+    assert not workspace.bindings and not workspace.folded and len(workspace.arena(0)) == 0
+    assert_close(frozen(x), first, slack=4)
+    assert len(workspace.bindings) == len(plans_of(frozen)) == 1
+
+
 @pytest.mark.gpu
 def test_a_model_that_is_moved_off_the_gpu_keeps_nothing_there():
     def held_after_a_visit():

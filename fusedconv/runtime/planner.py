@@ -25,10 +25,11 @@ from fusedconv.runtime.inference import Inference, Overflow
 from fusedconv.runtime.patience import Patience
 from fusedconv.runtime.training import Training
 from fusedconv.runtime.weights import RangeCheck
-from fusedconv.runtime.workspace import Options
+from fusedconv.runtime.workspace import Options, Workspaces
 
 MOST_PLANS = 32
 _MOST_VARIANTS = 4  # For the same arguments, as a GAN switches its parts between steps.
+_RUNS_ONCE = "it is only the part before an obstacle"
 _log = logging.getLogger("fusedconv")
 _clock = itertools.count()
 Executable = Inference | Training
@@ -149,20 +150,27 @@ class Planner:
             self._patience.wasted("reads something that keeps changing")
         return None
 
-    def _executable(self, graph: Graph, weights: list[Tensor]) -> Executable:
+    def _executable(self, graph: Graph, weights: list[Tensor], options: Options) -> Executable:
         with torch_private.without_autocast():
             if graph.differentiable:
-                return Training(graph, weights, self._options, self._range_check, self._frames)
+                return Training(graph, weights, options, self._range_check, self._frames)
             graph.differentiated.clear()
-            return Inference(graph, weights, self._options, self._range_check)
+            return Inference(graph, weights, options, self._range_check)
 
     def _compute(self, report: Report, graph: Graph, *weights_and_inputs: Any) -> list[Tensor]:
         """Runs what was recorded before an obstacle, once."""
         weights, inputs = weights_and_inputs
-        executable = self._executable(graph, weights)
-        executable.programs[0].why_uncaptured = "it is only the part before an obstacle"
+        # In memory of its own, since the model's arena would keep this size for good.
+        options = self._options._replace(captures=False, workspaces=Workspaces())
+        executable = self._executable(graph, weights, options)
+        executable.programs[0].why_uncaptured = _RUNS_ONCE
+        if type(executable) is Training:
+            executable.why_loose = _RUNS_ONCE
         report(executable)
-        return executable.run(inputs)
+        try:
+            return executable.run(inputs)
+        finally:
+            options.workspaces.clear()
 
     def _drop_stale(self, reach: Reach) -> None:
         def usable(entries: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -216,7 +224,7 @@ class Planner:
         assert graph and recording.template
         failure = None
         try:
-            executable = self._executable(graph, weights)
+            executable = self._executable(graph, weights, self._options)
             plan = Plan(guards, executable, recording.template, recording.transcript)
             result = plan.run(arguments.tensors)
         except Obstacle as obstacle:
