@@ -1,6 +1,6 @@
 // The weight gradient of a depthwise, grouped or narrow convolution, on tensor cores.
 //
-// A tile is some rows of 16 pixels of dy, in panels as in depthwise.cuh, and the x under them. A
+// A tile is some rows of 16 pixels of dy, laid out as in panels.cuh, and the x under them. A
 // block keeps its channels, and sums over every few tiles while the next ones arrive. It has some
 // whole groups, or the same part of each one's matrix. Smaller groups count as one of 8 channels.
 //
@@ -13,7 +13,9 @@
 // each write a part in fp32, and a second kernel adds those in a fixed order.
 #pragma once
 
-#include "fusedconv/depthwise.cuh"
+#include "fusedconv/launch.cuh"
+#include "fusedconv/panels.cuh"
+#include "fusedconv/warp_mma.cuh"
 
 namespace fusedconv::grouped {
 
