@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any
 
+from fusedconv.backends.cuda.jit.launch import round_up
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, WEIGHT_GRAD, ConvProblem, JoinedProblem
 from fusedconv.graph import ops
 from fusedconv.graph.graph import Node
@@ -82,7 +83,7 @@ def rounded_of(p: ConvProblem) -> ConvProblem | None:
     if not (is_plain and is_odd and p.channels_last) or p.feeds_norm or p.is_mirror:
         return None
     step = _FILTER_TILE if -filters % _FILTER_TILE <= filters // 8 else ALIGNED_CHANNELS
-    real, filters = filters, filters + -filters % step
+    real, filters = filters, round_up(filters, step)
     pixels = math.prod(sides)
     while images % 2 == 0 and images * filters * pixels > _MOST_ROUNDED_ELEMENTS:
         if images // 2 * real * pixels % ALIGNED_CHANNELS:

@@ -34,16 +34,14 @@ def can_run(gpu: Gpu, p: ConvProblem, choice: Choice) -> bool:
 
 
 def launches(gpu: Gpu, p: ConvProblem, wanted: list[Choice]) -> list[Launch]:
+    if not wanted:
+        return []
     if p.direction == WEIGHT_GRAD:
         widened, channels, _ = widen(p)
-        padded = [
-            (x, count)
-            for x, count in zip((p.x, p.weight), channels, strict=True)
-            if count and wanted
-        ]
+        padded = [(x, count) for x, count in zip((p.x, p.weight), channels, strict=True) if count]
         return [
             *(images.padding_launcher(gpu, x, p.dtype, count).launches[0] for x, count in padded),
             *(each for c in wanted for each in grouped_gradient.launches(gpu, widened, c)[0]),
         ]
-    conv = composed.of_problem(gpu, p)[0] if wanted else None
+    conv, _ = composed.of_problem(gpu, p)
     return [conv.launch(gpu, choice) for choice in wanted] if conv else []
