@@ -229,8 +229,8 @@ def run_frozen(name, dtype, device="cpu"):
             assert relative_error(ours, right) <= 1.5 * relative_error(theirs, right)
     (plan,) = explain(frozen).plans
     inner = [i for i, launch in enumerate(plan.launches) if launch.operation != "copy"]
-    # A part that is needed twice has a step of its own if its convolution does not write both.
-    twice = sum(step.endswith("+ copy") for step in CASES[name].steps)
+    # A part that is needed twice has a step of its own if a GPU's tuner prefers that.
+    twice = sum(step.endswith("+ copy") for step in CASES[name].steps) if device == "cuda" else 0
     assert inner[-1] + 1 - inner[0] - len(inner) <= twice, "a map is copied between two steps"
     return plan.launches[inner[0] : inner[-1] + 1]
 
