@@ -59,6 +59,14 @@ def known_settings():
         yield
 
 
+@pytest.fixture(autouse=True)
+def spare_memory_returned():
+    """Workers share the GPU, and each would keep the tens of gigabytes of its largest test."""
+    yield
+    if torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def tuning():
     """Turns tuning on, and forgets what earlier tests left in memory."""
