@@ -100,6 +100,14 @@ def test_a_plan_that_cannot_be_captured_runs_step_by_step_and_harms_nothing(betw
 
 
 @pytest.mark.gpu
+def test_nothing_is_captured_without_the_caching_allocator(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    frozen, _, x = warmed(two_blocks(), "cuda")
+    assert graph_launches(lambda: frozen(x)) == 0
+    assert "PYTORCH_NO_CUDA_MEMORY_CACHING" in str(explain(frozen))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("make", [two_blocks, Net])
 def test_replays_on_two_streams_do_not_mix(make):
     model = make()

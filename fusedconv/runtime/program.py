@@ -1,6 +1,7 @@
 """Runs a graph: its first and last steps from Python, and those between as one CUDA graph."""
 
 import functools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +91,9 @@ class Program:
             return "our kernels do not run on its device"
         if not captures:
             return "cuda_graphs is False"
+        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+            # No pool would keep its temporaries, so the graph would point to freed memory.
+            return "PYTORCH_NO_CUDA_MEMORY_CACHING is set"
         if len(self._middle) < _FEWEST_STEPS_TO_CAPTURE:
             return "it has too few steps to gain by one"
         if not all(_is_on_one_gpu(graph, node) for node in graph.nodes[graph.replayed]):
