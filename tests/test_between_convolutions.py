@@ -216,6 +216,13 @@ def a_concatenation_seen_in_another_order(self, x):
     return torch.cat([y, self.second(y)], 1).transpose(1, 3).tanh()
 
 
+@case(FIRST, SECOND + " + tanh + add + add", BIASED, a=conv(8, 8))
+def a_sum_of_stacked_maps(self, x):
+    y = self.first(x)
+    z = self.second(y)
+    return self.a(torch.stack([z.tanh(), y, z]).sum(0))
+
+
 def run_frozen(name, dtype, device="cpu"):
     """Its error is at most 1.5 times that of PyTorch in the same dtype."""
     model = CASES[name].model().to(device)
@@ -253,6 +260,35 @@ def test_the_steps_that_are_left(name):
 def test_float32_gives_the_plain_models_values(name, device, channels_last):
     x = noise(*CASES[name].shape, device=device)
     check(CASES[name].model(), device, x, channels_last=channels_last)
+
+
+def changed_before_the_sum(y, z):
+    stack = torch.stack([y, z])
+    y[:, 0] = 7
+    stack[1, :, 1] = 5
+    return stack.sum(0), y
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda y, z: torch.stack([y, z, y], -1).sum(4),
+        lambda y, z: torch.stack([y, z], 1).sum(1).view(-1),
+        lambda y, z: torch.stack([y, z], 1).sum(0),
+        lambda y, z: torch.stack([y, z]).sum((0, 1)),
+        lambda y, z: torch.stack([y, z]).sum(0, keepdim=True),
+        lambda y, z: torch.stack([y, z]).sum(0, dtype=torch.float64),
+        lambda y, z: torch.stack([y, z.transpose(2, 3)]).sum(0),
+        lambda y, z: torch.stack([y[:, ::2], z[:, 1::2]]).sum(0),
+        lambda y, z: torch.stack([y > 0.5, z > 0.5]).sum(0).float(),
+        lambda y, z: torch.stack([y]).sum(0).add_(z) * y,
+        lambda y, z: (stack := torch.stack([y, z]), stack.sum(0).mul_(2), y),
+        changed_before_the_sum,
+    ],
+)
+def test_any_sum_over_a_stack_gives_the_plain_models_values(total, device):
+    model = having(lambda self, x: total(y := self.first(x), self.second(y)))
+    check(model.eval(), device, noise(2, 8, 6, 6, device=device))
 
 
 @emulated

@@ -19,6 +19,7 @@ from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.precision import narrow
 from fusedconv.passes.recognition import recognise
 from fusedconv.passes.slices import write_slices
+from fusedconv.passes.stacks import add_stacked_parts
 from fusedconv.passes.statistics import MomentsOf, share_norms_work
 from fusedconv.passes.upsampling import IsFaster, MaySum, absorb_upsampling
 from fusedconv.passes.weights import hoist_folds
@@ -34,7 +35,7 @@ def _if_changed(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
 def simplify(graph: Graph, channels_last: bool, may_fold: MayFold) -> Graph:
     """The passes that inference and training have in common. `training.py` goes on from here."""
     graph = recognise(remove_writes(remove_dead_code(graph)))
-    graph = remove_dead_code(narrow(graph))
+    graph = remove_dead_code(narrow(_if_changed(add_stacked_parts, graph)))
     graph = _if_changed(remove_permutes, graph)
     if not graph.differentiated or converts(graph, channels_last):
         graph = _if_changed(use_moments, graph)
