@@ -264,7 +264,7 @@ class ConvSearch:
         p = self._problem
         size = sum(p.element_counts) * p.dtype.itemsize
         limit = max(_FREE_WORKSPACE_BYTES, 1.1 * size)
-        if p.direction != FORWARD:
+        if p.direction != FORWARD and not p.is_transposed:
             limit = _FREE_WORKSPACE_BYTES + 2 * size
         elif p.is_placed and p.channels_last and p.x.shape[1] % 8 == p.out_shape[1] % 8 == 0:
             limit = _FREE_WORKSPACE_BYTES  # It has nothing to transpose, and a plan would keep it.
