@@ -14,6 +14,7 @@ from fusedconv.cli import bench
 from fusedconv.cli.bench import (
     charts,
     contest,
+    convolutions,
     harness,
     networks,
     processes,
@@ -42,6 +43,13 @@ def test_a_deep_random_network_is_neither_chaotic_nor_deaf():
     y = model(x)
     assert contest.error_of(model(x.half().float()), y) < 2e-3
     assert contest.error_of(model(torch.randn_like(x)), y) > 0.05
+
+
+def test_the_depthwise_suite_has_each_large_layer_once():
+    layers = [(x.channels, x.kernel, x.stride, x.size) for x in convolutions.depthwise_layers()]
+    assert len(set(layers)) == len(layers)
+    assert {(32, 3, 1, 112), (144, 5, 2, 56), (1152, 5, 1, 7), (72, 5, 2, 56)} <= set(layers)
+    assert (200, 3, 1, 14) in layers and (184, 3, 1, 14) not in layers  # 20.1 and 18.5 MB.
 
 
 def test_a_missing_library_is_named(monkeypatch):

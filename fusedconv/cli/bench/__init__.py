@@ -28,6 +28,7 @@ from fusedconv.cli.errors import CommandError, require
 SUITES = {
     "layers": convolutions.layers,
     "awkward": convolutions.awkward,
+    "depthwise": convolutions.depthwise,
     "models": models.models,
     "networks": networks.networks,
     "stages": models.stages,

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedconv.cli.bench import harness
+from fusedconv.cli.bench import harness, zoo
 from fusedconv.cli.bench.harness import OURS, Bench, Call, Row
 from fusedconv.ops.conv import conv_bias_act
 
@@ -59,6 +59,30 @@ AWKWARD = (
     Layer("transposed x", 64, 64, 3, 56, batch=32, view="transposed"),
     Layer("expanded x", 64, 64, 3, 56, batch=32, view="expanded"),
 )
+
+_DEPTHWISE_NETWORKS, _FEWEST_DEPTHWISE_BYTES = ("EfficientNet-B0", "MobileNetV3-Large"), 20e6
+
+
+def depthwise_layers() -> list[Layer]:
+    """The networks' distinct ones whose input and output together are large."""
+    found: list[Layer] = []
+
+    def note(conv: Any, inputs: tuple[Tensor], y: Tensor) -> None:
+        channels, size = inputs[0].shape[1:3]
+        kernel, stride = conv.kernel_size[0], conv.stride[0]
+        name = f"{channels} channels {kernel}x{kernel} stride {stride} at {size}"
+        layer = Layer(name, channels, channels, kernel, size, stride, groups=channels)
+        moved = (inputs[0].numel() + y.numel()) * layer.batch * layer.dtype.itemsize
+        if moved > _FEWEST_DEPTHWISE_BYTES and layer not in found:
+            found.append(layer)
+
+    for network in _DEPTHWISE_NETWORKS:
+        model, x = zoo.build(network)
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d) and module.groups > 1:
+                module.register_forward_hook(note)
+        model(x)
+    return found
 
 
 def _as_view(x: Tensor, view: str | None) -> Tensor:
@@ -174,3 +198,11 @@ def awkward(bench: Bench) -> Iterator[Row]:
             if bench.wants(name):
                 row = _measure(bench, layer._replace(batch=layer.batch + 2 * tuned), name, False)
                 yield row | {"time / eager's": row[OURS] / row["eager"]}
+
+
+def depthwise(bench: Bench) -> Iterator[Row]:
+    """microseconds for a depthwise conv + bias + ReLU at batch 128, fp16, channels-last"""
+    for layer in depthwise_layers():
+        if bench.wants(layer.name):
+            row = _measure(bench, layer, layer.name, all_peers=False)
+            yield row | {"% of bandwidth": 100 * row["floor"] / row[OURS]}
