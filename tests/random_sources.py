@@ -103,6 +103,7 @@ class Writer:
 
     def combine(self, v):
         forms = ["{} + {}", "{} - 0.5 * {}", "{} * {}.sigmoid()", "torch.maximum({}, {})"]
+        forms += ["torch.stack([{}, {}]).sum(0)", "torch.stack([{0}, {1}, {0}], 2).sum(-3)"]
         self.new(self.rng.choice(forms).format(v, self.partner(v)), v)
 
     def concatenate(self, v):
