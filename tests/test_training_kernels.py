@@ -101,6 +101,10 @@ def inverted_residual():
     return nn.Sequential(unit(8, 48, 1), unit(48, 48, 3, groups=48), excite, unit(48, 16, 1))
 
 
+def deep():
+    return nn.Sequential(unit(8, 24, 1), unit(24, 8, 3), *(unit(8, 8, 1) for _ in range(14)))
+
+
 SUMMED = "data gradient + norm terms + moments"
 # Each network, and some of the steps that it must have.
 NETWORKS = {
@@ -121,6 +125,7 @@ NETWORKS = {
         ),
         [SUMMED],
     ),
+    "deep": (deep, [SUMMED]),
     "read twice": (ReadTwice, ["batch norm + swish + conv + copy + moments"]),
     "bottlenecks": (bottlenecks, ["batch norm + relu + conv + moments", SUMMED]),
     "growing": (Growing, ["batch norm + relu + conv", SUMMED]),
@@ -254,6 +259,14 @@ def test_what_only_a_product_would_save_is_computed_again():
     forward = explain(fused).plans[0].graph.split("\n\n")[0]
     # Each norm's input, and that of each convolution after one.
     assert len(re.findall(r"\[4, 48, 13, 18\][^=:]* of the frame", forward)) == 4
+
+
+@pytest.mark.parametrize(("layers", "saved"), [(15, 2), (16, 1)])
+def test_a_deep_network_computes_its_first_norm_again(layers, saved):
+    fused = fuse(deep()[:layers])
+    step(fused, noise(4, 8, 13, 18), BFLOAT)
+    graph = explain(fused).plans[0].graph
+    assert len(re.findall(r"received r\d+: bfloat16\[4, 24, 13, 18\]", graph)) == saved
 
 
 @emulated

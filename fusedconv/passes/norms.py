@@ -18,6 +18,7 @@ from fusedconv.passes.statistics import statistics_of
 _MEAN_ROW, _SCALE_ROW, _SHIFT_ROW = 0, 2, 3
 # Of these, only a product's gradient reads its operands.
 _SAVE_FOR_PRODUCTS = ("mul", "add", "mean")
+_FEWEST_NORMS_TO_REPEAT_THE_FIRST = 16  # Among these, one more pass is a small part of a step.
 
 
 class Normalisation(NamedTuple):
@@ -175,8 +176,14 @@ def rejoin_norms(graph: Graph, norms: Mapping[Node, tuple[Node, Value | None]]) 
 
 
 def recomputable(graph: Graph, active: set[Value]) -> dict[Value, Node]:
-    """Results that only a product would save, and that follow from what is saved anyway."""
+    """Results that follow from what is saved anyway, and that are not worth saving too.
+
+    Those are the ones that only a product reads, and that of a deep network's first norm, which is
+    among the largest and waits longest for its gradient.
+    """
     users, pinned, found = graph.users(), graph.pinned(), {}
+    norms = [node for node in graph.nodes if type(node.op) is ops.LiveNorm]
+    first = norms[0] if len(norms) >= _FEWEST_NORMS_TO_REPEAT_THE_FIRST else None
     for node in graph.nodes:
         op = node.op
         if type(op) is ops.LiveNorm:
@@ -188,8 +195,10 @@ def recomputable(graph: Graph, active: set[Value]) -> dict[Value, Node]:
             is_cheap = is_bare and pinned.isdisjoint((node.inputs[0].root, node.result))
         else:
             continue
-        names = (user and getattr(user.op, "name", None) for user in users[node.result])
-        if is_cheap and node.result in active and all(n in _SAVE_FOR_PRODUCTS for n in names):
+        readers = [user and user.op for user in users[node.result]]
+        pays = all(getattr(each, "name", None) in _SAVE_FOR_PRODUCTS for each in readers)
+        pays |= node is first and list(map(type, readers)) == [ops.Conv]
+        if is_cheap and pays and node.result in active:
             found[node.result] = node
     return found
 
