@@ -54,7 +54,7 @@ def test_the_depthwise_suite_has_each_large_layer_once():
 
 def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "segmentation_models_pytorch", None)
-    with pytest.raises(CommandError, match="this needs segmentation_models_pytorch"):
+    with pytest.raises(CommandError, match=r"needs segmentation_models_pytorch.*\[bench\]"):
         zoo.build("U-Net")
 
 

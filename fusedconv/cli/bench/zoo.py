@@ -23,11 +23,13 @@ def _yolo() -> nn.Module:
         os.environ.update(
             YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", YOLO_CONFIG_DIR=folder
         )
-        return require("ultralytics.nn.tasks").DetectionModel("yolov8s.yaml", verbose=False)
+        return require("ultralytics.nn.tasks", "bench").DetectionModel(
+            "yolov8s.yaml", verbose=False
+        )
 
 
 def _unet() -> nn.Module:
-    model = require("segmentation_models_pytorch").Unet("resnet34", encoder_weights=None)
+    model = require("segmentation_models_pytorch", "bench").Unet("resnet34", encoder_weights=None)
     return _with_weak_branches(model, "bn2.weight")
 
 
@@ -45,7 +47,7 @@ class _RetinaNet(nn.Module):
 
 
 def _vae_decoder() -> nn.Module:
-    return require("diffusers.models.autoencoders.vae").Decoder(
+    return require("diffusers.models.autoencoders.vae", "bench").Decoder(
         in_channels=4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(128, 256, 512, 512),
@@ -54,7 +56,9 @@ def _vae_decoder() -> nn.Module:
 
 
 def _unet_3d() -> nn.Module:
-    return require("monai.networks.nets").DynUNet(3, 4, 3, [3] * 5, [1, 2, 2, 2, 2], [2] * 4)
+    return require("monai.networks.nets", "bench").DynUNet(
+        3, 4, 3, [3] * 5, [1, 2, 2, 2, 2], [2] * 4
+    )
 
 
 def _torchvision(name: str) -> Any:
@@ -86,7 +90,7 @@ NETWORKS = {
     "ResNet-34": Network(lambda: _with_weak_branches(_torchvision("resnet34"), "bn2.weight"), 224),
     "DenseNet-121": Network(lambda: _torchvision("densenet121"), 224),
     "RetinaNet": Network(_RetinaNet, 800),
-    "ESRGAN": Network(lambda: require("spandrel.architectures.ESRGAN").ESRGAN(), 256),
+    "ESRGAN": Network(lambda: require("spandrel.architectures.ESRGAN", "bench").ESRGAN(), 256),
     "VAE decoder": Network(_vae_decoder, 64, channels=4),
     "3-D U-Net": Network(_unet_3d, 128, channels=4, dimensions=3),
     "EfficientNet-B0": Network(lambda: _torchvision("efficientnet_b0"), 224),
