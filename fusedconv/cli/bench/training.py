@@ -112,13 +112,13 @@ def _regression_step(model: Any, x: Tensor) -> Any:
 
 
 @contextlib.contextmanager
-def _without_dropout(*models: nn.Module) -> Iterator[None]:
-    """float64 would draw other masks."""
+def _without_dropout(*models: nn.Module) -> Iterator[bool]:
+    """float64 would draw other masks. Yields whether there is any."""
     kinds = nn.Dropout, require("torchvision").ops.StochasticDepth
     layers = [
         each.eval() for model in models for each in model.modules() if isinstance(each, kinds)
     ]
-    yield
+    yield bool(layers)
     for layer in layers:
         layer.train()
 
@@ -126,10 +126,12 @@ def _without_dropout(*models: nn.Module) -> Iterator[None]:
 def _gradient_errors(model: nn.Module, x: Tensor, step: Any, warm: dict[str, Warm]) -> Row:
     """`model` is left in float64."""
     errors, each = {}, {}
-    with _without_dropout(model, *(each.model for each in warm.values())):
+    with _without_dropout(model, *(each.model for each in warm.values())) as has_dropout:
         with torch.backends.cudnn.flags(enabled=True, benchmark=False):
             exact = step(model.double(), x.double())
         for name, contestant in warm.items():
+            if has_dropout and name == "compile":
+                continue  # It would compile for minutes, and not the graph that was timed.
             grads = contestant.call()
             errors[name] = harness.relative_error(_flat(grads), _flat(exact))
             each[name] = torch.tensor(list(map(harness.relative_error, grads, exact)))
