@@ -107,6 +107,21 @@ def test_every_candidate_that_passes_the_tuners_check_is_right(dtype, r):
     assert not search.trial.is_correct(lambda *given: right(*given).roll(1, 3))
 
 
+@pytest.mark.parametrize("c, k, r", [(4, 8, 1), (64, 64, 3)])
+def test_no_candidate_depends_on_what_its_results_memory_held(c, k, r):
+    """cuDNN's fused engines for NCHW read that memory."""
+    x, weight, bias = layer("cuda", c, k, r, (32, 32), layout=NCHW)
+    operands = x, weight, bias, None, None, None
+    problem = check_conv(operands, (1, 0, 1, 1, "linear", None, 1, None), cache=False).problem
+    search = ConvSearch(problem, Settings(True, False, False, True))
+    runners = {choice: search.build(choice) for choice in search.candidates()}
+    assert any(choice.kind == FUSED and runner for choice, runner in runners.items())
+    for choice, runner in runners.items():
+        if runner is not None:
+            y = runner(*operands, into=problem.result.empty().fill_(torch.nan))
+            assert y.isfinite().all(), choice
+
+
 @pytest.mark.parametrize("direction", [DATA_GRAD, WEIGHT_GRAD])
 @pytest.mark.parametrize(
     "c, k, r, geometry, layout",

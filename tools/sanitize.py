@@ -29,13 +29,17 @@ KERNELS = (
 FILES = [f"tests/test_{name}.py" for name in KERNELS]
 # Too slow there, or they use the profiler, which cannot run beside the sanitizer.
 LEFT_OUT = ["billion", "gradcheck", "hundreds", "kinks", "one_kernel", "one_launch", "tuner"]
-# PyTorch's own large reductions read scratch memory that nothing wrote.
-HARMLESS = "at::native::reduce_kernel"
+# One of cuDNN's engines for its layer faults under racecheck, also when PyTorch alone runs it.
+FAULTS_UNDER_RACECHECK = "a_cast_a_comparison"
+# Others' kernels whose reads initcheck takes for faults. docs/architecture.md says why.
+HARMLESS = re.compile(r"at::native::reduce_kernel|cudnn::\S*(nchwToNhwc|nhwcToNchw)Kernel")
 READ_DETAILS = re.compile(r"=+ *(Uninitialized|by thread|Address|$)")
 
 
 def main(tool: str, *arguments: str) -> int:
     options, left_out = ["--kernel-name", "kns=fusedconv", "--error-exitcode", "1"], LEFT_OUT
+    if tool == "racecheck":
+        left_out = [*LEFT_OUT, FAULTS_UNDER_RACECHECK]
     if tool == "initcheck":
         # It must see PyTorch's kernels too, since they write the inputs and read the results.
         options, left_out = ["--print-limit", "0"], [*LEFT_OUT, "many_blocks", "65535"]
@@ -52,12 +56,12 @@ def main(tool: str, *arguments: str) -> int:
         for line in process.stdout or ():
             if tool == "initcheck" and "=========" in line and "SUMMARY" not in line:
                 reports += "Uninitialized" in line
-                harmless += HARMLESS in line
-                if HARMLESS in line or READ_DETAILS.match(line):
+                harmless += (is_harmless := HARMLESS.search(line) is not None)
+                if is_harmless or READ_DETAILS.match(line):
                     continue
             print(line, end="", flush=True)
     if tool == "initcheck":
-        print(f"{reports} reads of unwritten memory, {harmless} of them in {HARMLESS}")
+        print(f"{reports} reads of unwritten memory, {harmless} of them by PyTorch or cuDNN")
     return process.returncode or int(reports > harmless)
 
 
