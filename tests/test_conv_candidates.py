@@ -87,12 +87,16 @@ def test_each_apex_op_runs_as_one_cudnn_graph(name):
     assert not [kernel for kernel in kernels if "fusedconv" in kernel or "at::" in kernel]
 
 
+def unpadded_problem(operands, act):
+    return check_conv(operands, (1, 0, 1, 1, act, None, 1, None), cache=False).problem
+
+
 @pytest.mark.parametrize("dtype, r", [(HALF, 3), (BFLOAT, 1), (FLOAT, 1)])
 def test_every_candidate_that_passes_the_tuners_check_is_right(dtype, r):
     x, weight, bias = layer("cuda", c=64, k=64, r=r, size=(17, 19), dtype=dtype)
     x[1, 3, 9, 9] = torch.nan
     operands = x, weight, bias, None, None, None
-    problem = check_conv(operands, (1, 0, 1, 1, "relu", None, 1, None), cache=False).problem
+    problem = unpadded_problem(operands, "relu")
     search = ConvSearch(problem, Settings(True, False, dtype == FLOAT, True))
     expected, passed = oracle.conv_bias_act(x, weight, bias), []
     for choice in search.candidates():
@@ -112,7 +116,7 @@ def test_no_candidate_depends_on_what_its_results_memory_held(c, k, r):
     """cuDNN's fused engines for NCHW read that memory."""
     x, weight, bias = layer("cuda", c, k, r, (32, 32), layout=NCHW)
     operands = x, weight, bias, None, None, None
-    problem = check_conv(operands, (1, 0, 1, 1, "linear", None, 1, None), cache=False).problem
+    problem = unpadded_problem(operands, "linear")
     search = ConvSearch(problem, Settings(True, False, False, True))
     runners = {choice: search.build(choice) for choice in search.candidates()}
     assert any(choice.kind == FUSED and runner for choice, runner in runners.items())

@@ -56,7 +56,8 @@ def main(tool: str, *arguments: str) -> int:
         for line in process.stdout or ():
             if tool == "initcheck" and "=========" in line and "SUMMARY" not in line:
                 reports += "Uninitialized" in line
-                harmless += (is_harmless := HARMLESS.search(line) is not None)
+                is_harmless = HARMLESS.search(line) is not None
+                harmless += is_harmless
                 if is_harmless or READ_DETAILS.match(line):
                     continue
             print(line, end="", flush=True)
