@@ -54,7 +54,6 @@ LAYERS = {
     "3x3": layer((3, 40, 23, 19), 3, 1, 1, powers=1),
     "3x3, stride 2, same": layer((2, 24, 20, 38), 3, 2, 0, after=1, dtype=BFLOAT, powers=1),
     "5x5 on a slice": layer((3, 88, 7, 7), 5, 1, 2, margin=8, epilogue=GATED, powers=1),
-    "3x3, nine octets": layer((3, 72, 15, 18), 3, 1, 1, powers=1),
     "5x5, stride 2": layer((1, 16, 29, 14), 5, 2, 2, epilogue=BARE),
     "7x7": layer((2, 32, 14, 17), 7, 1, 3, dtype=BFLOAT, epilogue=BARE),
     "dilated": layer((2, 16, 19, 37), 3, (1, 2), (2, 3), (2, 3), powers=1),
@@ -74,9 +73,6 @@ def test_each_choice(gpu_like, name):
     [
         (layer((5, 8, 1, 1), 3, 1, 1, powers=1), (1, 2, 2)),
         (layer((1, 72, 5, 20), (1, 7), 1, (0, 3)), (9, 4, 1)),
-        (layer((2, 72, 9, 18), 3, 2, 1, powers=1), (3, 4, 2)),
-        (layer((1, 120, 9, 17), 5, 1, 2, margin=8, powers=1), (5, 7, 1)),
-        (layer((1, 168, 5, 9), 3, 1, 1, group_size=4), (7, 2, 2)),
         (layer((2, 16, 17, 5), (7, 1), 1, (3, 0), dtype=BFLOAT), (2, 8, 2)),
         (layer((1, 16, 12, 18), 9, 1, 4, epilogue=BARE), (2, 7, 1)),
         (layer((1, 16, 20, 70), (2, 4), (4, 3), (3, 0), after=(9, -2), powers=1), (2, 2, 1)),
@@ -194,16 +190,6 @@ def test_what_it_cannot_take():
         assert not list(depthwise.choices(H100, other))
 
 
-@pytest.mark.parametrize("channels, window, stride", [(72, 3, 1), (72, 5, 2), (120, 5, 1)])
-def test_an_odd_number_of_octets_is_tried_in_equal_blocks_and_in_even_ones(
-    channels, window, stride
-):
-    p = layer((128, channels, 56, 56), window, stride, window // 2)
-    widths = [depthwise.Tile.of(choice).octets for choice in depthwise.choices(H100, p)]
-    assert any(channels // 8 % width == 0 for width in widths)
-    assert any(width % 2 == 0 for width in widths)
-
-
 @pytest.mark.parametrize("channels, side", [(32, 112), (240, 28), (672, 14)])
 def test_one_image_is_shared_among_most_multiprocessors(channels, side):
     p = layer((1, channels, side, side), 3, 1, 1)
@@ -217,7 +203,6 @@ def test_one_image_is_shared_among_most_multiprocessors(channels, side):
         layer((128, 96, 112, 112), 3, 2, 1, epilogue=SILU, powers=1),
         layer((128, 240, 28, 28), 5, 1, 2, epilogue=GATED, dtype=BFLOAT, powers=1),
         layer((128, 96, 56, 56), 7, 1, 3, epilogue=BARE),
-        layer((128, 72, 56, 56), 3, 1, 1),
         before_batch_norm((64, 672, 14, 14), 5, 1, 2, epilogue=BARE, dtype=BFLOAT),
         layer((128, 576, 14, 14), 3, 1, 1, group_size=24, powers=1),
     ],

@@ -81,7 +81,6 @@ def test_each_choice(gpu_like, p):
     [
         (gradient((1, 16, 9, 17), 7, 1, 3), (2, 7, 1)),
         (gradient((2, 16, 12, 18), 3, 2, 0, after=1, powers=1), (2, 4, 1)),
-        (gradient((2, 72, 10, 18), 5, 2, 2, powers=1), (3, 4, 2)),
         (gradient((3, 8, 8, 10), (1, 4), 2, (1, 0)), (1, 2, 2)),
         (gradient((1, 16, 9, 20), 3, (1, 2), (2, 1), (2, 1), group_size=4), (2, 4, 2)),
     ],

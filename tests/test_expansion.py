@@ -51,11 +51,6 @@ def test_more_channels_come_in_than_a_block_makes(gpu_like):
     check(gpu_like, *layers((1, 96, 10, 19), 24, 3, 1, 2, 2, activation=BARE), tiled(2, 4, 1))
 
 
-@pytest.mark.parametrize("channels, octets", [(72, 3), (120, 5)])
-def test_several_blocks_of_an_odd_width(gpu_like, channels, octets):
-    check(gpu_like, *layers((2, 24, 9, 18), channels, 3, 1, 1, powers=1), tiled(octets, 4, 1))
-
-
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_block_takes_several_tiles_in_either_order(reverse):
     with emulating((8, 0), reverse) as emulation:

@@ -121,10 +121,9 @@ class Walk:
 
     def __init__(self, gpu: Gpu, x: TensorSpec, p: FusedConv, tile: Tile, needs: Demands) -> None:
         self._gpu, self._x, self._p, self._tile, self._needs = gpu, x, p, tile, needs
+        self.is_wide = p.weight.shape[1] > OCTET
         self.resident = resident_blocks(gpu, tile.octets, needs.registers, needs.shared_bytes)
         self._slabs = ceil_div(p.out_shape[1], OCTET * tile.octets)
-        # With wide groups or split sectors, the tuner should see several widths.
-        self.hinges_on_width = p.weight.shape[1] > OCTET or (tile.octets % 2 and self._slabs > 1)
         self._most_walkers = max(self.resident * gpu.multiprocessors // self._slabs, 1)
         bands = ceil_div(p.out_shape[2], p.dilation[0] * tile.rows)
         # Longer strips have fewer moments, and shorter ones share the work more evenly.
@@ -233,23 +232,21 @@ def takes(gpu: Gpu, p: FusedConv) -> bool:
 
 
 def tiles(p: FusedConv) -> Iterator[Tile]:
-    """An odd number of octets splits 32-byte sectors, so it needs a reason."""
+    """An odd number of octets splits 32-byte sectors, so only whole groups may call for one."""
     octets, in_group = p.out_shape[1] // OCTET, ceil_div(p.weight.shape[1], OCTET)
     fitting = range(2, 9, 2) if in_group == 1 else range(in_group, 10, in_group)
     widths = {n for n in fitting if n < octets} | ({octets} if octets <= 9 else set())
-    if in_group == 1 and octets % 2:  # They are split anyway, and equal blocks stay in step.
-        widths |= {n for n in (3, 5, 7) if octets % n == 0}
     # The moments cross shared memory in the place of two rows of sums for each power.
     heights = [rows for rows in (2, 4, 7, 8, 14) if rows >= 2 * p.powers]
     return itertools.starmap(Tile, itertools.product(sorted(widths), heights, (1, 2)))
 
 
 def best_choices(walks: dict[Tile, Walk]) -> Iterator[Choice]:
-    """Two that differ only in their panels would tell the tuner little."""
+    """Two that differ only in their panels would tell the tuner little, or for wide groups rows."""
     fitting = [tile for tile, walk in walks.items() if walk.resident]
     distinct: dict[tuple[int, int], Tile] = {}
     for tile in sorted(fitting, key=lambda tile: walks[tile].cycles):
-        distinct.setdefault((tile.octets, 0 if walks[tile].hinges_on_width else tile.rows), tile)
+        distinct.setdefault((tile.octets, 0 if walks[tile].is_wide else tile.rows), tile)
     for tile in itertools.islice(distinct.values(), _MOST_CHOICES):
         yield Choice(DEPTHWISE, engine=0, knobs=tuple(enumerate(tile)))
 
