@@ -129,6 +129,7 @@ def in_background(function: Callable[..., Any], *arguments: Any) -> Callable[[],
 
 def compile_ahead(variants: Iterable[Variant], capability: Capability) -> None:
     """Returns at once. A failure shows only when the kernel is needed."""
+    _headers()  # Or each thread would read them all, as none finds them cached yet.
     for variant in variants:
         job = _Job(variant, capability)
         if _jobs.setdefault((variant, capability), job) is job:
