@@ -24,6 +24,8 @@ VERDICT = Verdict(BEST, 50.0, BEST)
 
 
 class FakeSearch:
+    avoids_torch = False
+
     def __init__(self, size=1000, times=TIMES, wrong=(), unbuildable=(), family="layer"):
         self.family, self.key, self.size = family, f"{family} {size}", size
         self.times, self.wrong, self.unbuildable = times, wrong, unbuildable
@@ -57,6 +59,17 @@ def tuner(tmp_path):
 
 def tune(tuner, search, **changes):
     return tuner.select(search, **{"tune": True, "may_sync": True} | changes)[1:3]
+
+
+@pytest.mark.parametrize(
+    "avoids_torch, bare, winner", [(False, 110, PLAIN), (True, 110, BARE), (True, 120, PLAIN)]
+)
+def test_pytorchs_convolution_must_be_far_ahead_where_it_would_hold_much_memory(
+    tuner, avoids_torch, bare, winner
+):
+    search = FakeSearch(times={PLAIN: 100, BARE: bare})
+    search.avoids_torch = avoids_torch
+    assert tune(tuner, search) == (winner, "tuned")
 
 
 def test_the_fastest_wins_and_a_crawler_runs_once(tuner):

@@ -171,6 +171,7 @@ class GroupSearch:
         self.family = f"{main.family} | {digest(repr((parts, *map(_form, maps))).encode())}"
         self.key = f"{self.family} | {' '.join(str(v.spec.shape) for v in (*maps, *node.results))}"
         self.size, self._name = main.size, f"{main}, with its neighbours"
+        self.avoids_torch = False
 
     def __str__(self) -> str:
         return self._name

@@ -84,7 +84,7 @@ class JoinedSearch:
         parts = [part and ConvSearch(part, settings) for part in problem.parts]
         self.family = " | ".join([*(p.family if p else "-" for p in parts), str(problem.window)])
         self.key = " | ".join([*(p.key if p else "-" for p in parts), str(problem.window)])
-        self.size = math.prod(problem.main.out_shape)
+        self.size, self.avoids_torch = math.prod(problem.main.out_shape), False
         self._name = f"{parts[0]}, with its neighbours"
 
     def __str__(self) -> str:

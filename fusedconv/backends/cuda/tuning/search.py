@@ -41,6 +41,8 @@ _MOST_MIRRORED, _MOST_ROUNDED = 24, 12
 _MOST_BESIDE_OURS = 8  # Of each kind of cuDNN's plans, where a kernel of ours does it all.
 _MOST_WITH_COPIES = 3  # Where cuDNN also has plans that need no dense copy of a slice.
 _FEWEST_ELEMENTS_TO_COMPILE = 2**22  # Below this, the pass that compiling saves takes under 5 µs.
+# Engines for transposed convolutions take five seconds to compile, and are slow at arithmetic.
+_FEWEST_TRANSPOSED_ELEMENTS, _MOST_TRANSPOSED_CHANNELS = 2**25, 128
 _FREE_WORKSPACE_BYTES = 32 * 2**20
 
 
@@ -76,6 +78,13 @@ def _form(spec: TensorSpec | None, rank: int) -> str:
     return ":".join([str(spec.dtype).removeprefix("torch."), *layouts])
 
 
+def _repays_compiling(p: ConvProblem, size: int) -> bool:
+    """Whether to try the engines that cuDNN compiles, for a result of so many elements."""
+    if p.is_transposed:
+        return size >= _FEWEST_TRANSPOSED_ELEMENTS and p.x.shape[1] <= _MOST_TRANSPOSED_CHANNELS
+    return size >= _FEWEST_ELEMENTS_TO_COMPILE
+
+
 class ConvSearch:
     def __init__(self, problem: ConvProblem, settings: Settings) -> None:
         p = self._problem = problem
@@ -94,6 +103,9 @@ class ConvSearch:
         self.family += f" pitches={p.x_pitch, p.residual_pitch, p.pitch}" if p.has_slices else ""
         self.key = f"{self.family} x={p.x.shape} y={p.out_shape}"
         self.size = math.prod(p.weight.shape if p.direction == WEIGHT_GRAD else p.out_shape)
+        # A plan would keep room for its result, and for its workspace, which has no limit.
+        is_large = self.size * p.dtype.itemsize > _FREE_WORKSPACE_BYTES
+        self.avoids_torch = is_large and p.is_placed and (p.direction == FORWARD or p.is_transposed)
 
     def __str__(self) -> str:
         p = self._problem
@@ -221,7 +233,7 @@ class ConvSearch:
         if not self.suits_cudnn:
             return
         yield from self._own + self._timed
-        may_win = self.size >= _FEWEST_ELEMENTS_TO_COMPILE and not self._timed
+        may_win = _repays_compiling(p, self.size) and not self._timed
         for padded in (True, False) if self._can_pad else (False,):
             fused = self._plans(FUSED, padded) if self._can_fuse else []
             precompiled = [choice for choice in fused if not choice.compiled]

@@ -44,6 +44,7 @@ class Search(Protocol):
     key: str  # The problem, the GPU and the library versions.
     family: str  # The key without the batch and image size.
     size: int
+    avoids_torch: bool  # PyTorch's convolution would hold much memory, so it must be far ahead.
 
     def guesses(self) -> Iterable[Choice]:
         """Likely good choices, best first. The last one always builds."""
@@ -189,4 +190,5 @@ class Tuner:
             for _ in range(FINAL_ROUNDS)
         ]
         times.update(zip(finalists, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-        return sorted(finalists, key=lambda c: times[c] * _HANDICAPS.get(c.kind, 1))
+        handicaps = _HANDICAPS | ({TORCH: FINALIST_RATIO} if search.avoids_torch else {})
+        return sorted(finalists, key=lambda c: times[c] * handicaps.get(c.kind, 1))
