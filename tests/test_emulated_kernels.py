@@ -161,6 +161,24 @@ def test_weights_are_copied_and_folded(emulation, monkeypatch):
         assert_close(folded, weight * scale)
 
 
+@pytest.mark.parametrize("filters", [64, 72], ids=["one block", "several blocks"])
+def test_a_change_in_any_eighth_of_a_weight_is_seen(emulation, monkeypatch, filters):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    weight, folded = noise(filters, 1024), torch.empty(8)
+    # Only a column is folded, which keeps the emulator's work small.
+    column = weight[:: filters // 8, 0]
+    job = FoldJob(ops.Fold(), [column, None, None, None, None], folded)
+    folder = NativeFolder([job], [weight.view(-1)])
+    folder.update(force=True)
+    for eighth in weight.chunk(8):
+        eighth.neg_()
+        folder.update(force=False)
+        assert torch.equal(folded, column)
+    folded.zero_()
+    folder.update(force=False)
+    assert not folded.any()
+
+
 @pytest.mark.parametrize(
     "kind, dtype, shape, layout, taps, up, down",
     [

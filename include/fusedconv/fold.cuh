@@ -1,5 +1,5 @@
-// Two small launches before each call of a frozen model. The first gives each weight a block, which
-// hashes 2,048 evenly spread values of it. The second ends at once unless a hash has changed.
+// Two small launches before each call of a frozen model. The first hashes 2,048 evenly spread
+// values of each weight. The second ends at once unless a hash has changed.
 
 #pragma once
 
@@ -14,10 +14,11 @@ constexpr int kFoldRank = 5;
 
 // Python packs the two tables, so each of their fields is eight bytes.
 
-// The memory of one tensor that is folded, and the hash of its sample when it was last seen.
+// One block's share of a tensor that is folded, and the hash of that share when it was last seen.
 struct WatchedTensor {
   const void* data;
   int64_t count, item_bytes;
+  int64_t first_round, end_round;  // Of kSamplesPerThread, in each of which a thread reads a value.
   uint64_t* fingerprint;
 };
 
@@ -42,14 +43,14 @@ struct FoldJob {
   FoldTerm terms[2];
 };
 
-static_assert(sizeof(WatchedTensor) == 4 * 8 && sizeof(FoldJob) == (15 + 2 * 21) * 8);
+static_assert(sizeof(WatchedTensor) == 6 * 8 && sizeof(FoldJob) == (15 + 2 * 21) * 8);
 
 struct RefoldParams {
   const WatchedTensor* watched;
   int watched_count;
   const FoldJob* jobs;
   int job_count;
-  int* changed;     // Scratch, one for each watched tensor.
+  int* changed;     // Scratch, one for each entry of `watched`.
   int* overflowed;  // In host memory. Set if scaling took a finite weight beyond float16.
   bool force;       // Runs the jobs even if no sample has changed.
 };
@@ -70,7 +71,8 @@ __device__ uint64_t hash_samples(const WatchedTensor& tensor) {
   for (int u = 0; u < kSamplesPerThread; ++u) {
     const uint32_t i = u * kThreads + threadIdx.x;
     const int64_t place = i * spread / kSamples + i * 1000003u % stretch;
-    values[u] = place < tensor.count ? static_cast<const Bits*>(tensor.data)[place] : 0;
+    const bool is_read = u >= tensor.first_round && u < tensor.end_round && place < tensor.count;
+    values[u] = is_read ? static_cast<const Bits*>(tensor.data)[place] : 0;
   }
   uint64_t hash = 0;
 #pragma unroll

@@ -16,10 +16,11 @@ from fusedconv.graph.ops import FOLD_TERM
 
 # The structs of include/fusedconv/fold.cuh.
 _RANK, _TERMS = 5, 2
-_WATCHED = struct.Struct("4q")
+_WATCHED = struct.Struct("6q")
 _JOB = struct.Struct("15q")
 _TERM = struct.Struct("19q2d")
-_THREADS = 256
+_THREADS, _ROUNDS = 256, 8
+_CACHE_LINE = 128
 VARIANTS = Variant("fold.cuh", "sample_weights_kernel"), Variant("fold.cuh", "fold_weights_kernel")
 
 
@@ -70,19 +71,27 @@ def _pack_job(job: FoldJob) -> bytes:
     return packed.ljust(_JOB.size + _TERMS * _TERM.size, b"\0")
 
 
+def _shares(t: Tensor) -> list[tuple[int, ...]]:
+    """Several where each sample has its own cache line, as one block would wait long for those."""
+    rounds = 1 if t.nbytes > _THREADS * _ROUNDS * _CACHE_LINE else _ROUNDS
+    whole = t.data_ptr(), len(t), t.element_size()
+    return [(*whole, first, first + rounds) for first in range(0, _ROUNDS, rounds)]
+
+
 class NativeFolder:
     """As `Folder`, but `has_overflowed` turns true only once the device has got that far."""
 
     def __init__(self, jobs: list[FoldJob], watched: list[Tensor]) -> None:
-        gpu, count = gpu_of(watched[0].get_device()), len(watched)
+        shares = [share for t in watched for share in _shares(t)]
+        gpu, count = gpu_of(watched[0].get_device()), len(shares)
         self._launchers = [launcher(gpu, count, len(jobs), force) for force in (False, True)]
         self._launchers[0].load()
         self._tensors = jobs, watched
         self._scratch = watched[0].new_zeros((2, count), dtype=torch.int64)
         fingerprints, changed = (row.data_ptr() for row in self._scratch)
         tables = bytearray(8)  # The flag comes first.
-        for i, t in enumerate(watched):
-            tables += _WATCHED.pack(t.data_ptr(), len(t), t.element_size(), fingerprints + 8 * i)
+        for i, share in enumerate(shares):
+            tables += _WATCHED.pack(*share, fingerprints + 8 * i)
         tables += b"".join(map(_pack_job, jobs))
         # Since it is copied from, PyTorch keeps this memory until the stream is done with it.
         self._host = torch.frombuffer(tables, dtype=torch.uint8).pin_memory()
