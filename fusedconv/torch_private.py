@@ -233,10 +233,11 @@ def run_composite(operator: Operator, mode: DispatchMode, args: Any, kwargs: Any
         return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def convolution_layout(x: Tensor, weight: Tensor, *others: Any) -> torch.memory_format:
-    """That of the result of `aten.convolution`, whose arguments it takes and checks."""
+def convolution_layout(x: Tensor, weight: Tensor, *others: Any) -> tuple[torch.memory_format, bool]:
+    """That of `aten.convolution`'s result, and whether cuDNN makes it. Checks its arguments."""
     backend = _C._select_conv_backend(x, weight, *others)
-    return _C._conv_determine_backend_memory_format(x, weight, backend)
+    is_cudnn = backend.name in ("Cudnn", "CudnnTranspose")  # type: ignore[attr-defined]
+    return _C._conv_determine_backend_memory_format(x, weight, backend), is_cudnn
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import random
 import types
 
 import pytest
@@ -11,7 +12,7 @@ import torchvision
 from torch import nn
 
 from fusedconv import explain, freeze
-from fusedconv.capture import snapshot, tensors
+from fusedconv.capture import operators, snapshot, tensors
 from fusedconv.graph.ops import Conv, Copy, Joined
 from tests.helpers import FLOAT, HALF, assert_close, noise
 from tests.models import Block, check, having, image, plans_of, with_random_norms
@@ -223,3 +224,37 @@ def test_an_early_output_is_made_last_and_not_copied(device):
     graph = graph_of(having(forward).to(device), image(device))
     assert graph.producers()[graph.outputs[0]].op.name == "cat"
     check(having(forward), device)
+
+
+def random_convolution(choose, device):
+    """Arguments of aten.convolution, of which some are wrong."""
+    rank, groups, transposed = choose((2, 3)), choose((1, 1, 4)), choose((False, True))
+    channels, filters = (groups * choose((1, 2)) for _ in range(2))
+
+    def sizes(*options):
+        return [choose(options) for _ in range(rank)]
+
+    def tensor(*shape):
+        last = torch.channels_last if rank == 2 else torch.channels_last_3d
+        layout = choose((last, torch.contiguous_format))
+        return torch.ones(shape, device=device).to(memory_format=layout)
+
+    x = tensor(choose((1, 2)), channels, *sizes(1, 4, 7, 7))
+    first, second = (channels, filters) if transposed else (filters, channels)
+    weight = tensor(first, second // groups, *sizes(1, 2, 3))
+    stride, padding, dilation = (sizes(*n)[: choose((1, 3))] for n in ((1, 2), (0, 1), (1, 1, 2)))
+    extra = sizes(0, 0, 0, 0, 1, 2) if transposed else [0]
+    return x, weight, None, stride, padding, dilation, transposed, extra, groups
+
+
+def test_a_convolution_that_recording_skips_gets_the_shape_and_strides_of_pytorchs(device):
+    choose, kinds = random.Random(0).choice, set()
+    for _ in range(400):
+        arguments = random_convolution(choose, device)
+        if (skipped := operators.empty_convolution(*arguments)) is not None:
+            real = torch.ops.aten.convolution(*arguments)
+            assert skipped.shape == real.shape
+            sides = zip(real.shape, skipped.stride(), real.stride(), strict=True)
+            assert all(ours == theirs for side, ours, theirs in sides if side > 1)
+            kinds.add((real.dim(), arguments[6]))
+    assert len(kinds) == (4 if device == "cuda" else 1)

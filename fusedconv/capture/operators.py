@@ -98,20 +98,24 @@ def _are_integers(indices: list[Tensor | None]) -> bool:
 
 
 def empty_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Any:
-    """Zeros like the result of a 2-D `aten.convolution`. None where that might raise."""
-    stride, padding, dilation, transposed = others[:4]
+    """Zeros like the result of `aten.convolution`. None where that might raise, or differ."""
+    transposed = others[3]
     is_alike = all(
         (t.dtype, t.device) == (x.dtype, x.device) for t in (weight, bias) if t is not None
     )
-    if transposed or x.dim() != 4 or not (is_alike and x.is_floating_point() and x.numel()):
+    if x.dim() not in (4, 5) or not (is_alike and x.is_floating_point() and x.numel()):
         return None
     try:
-        layout = torch_private.convolution_layout(x, weight, bias, *others)
+        layout, is_cudnn = torch_private.convolution_layout(x, weight, bias, *others)
     except RuntimeError:
         return None
-    size = [
-        (x.shape[i] + 2 * padding[j] - dilation[j] * (weight.shape[i] - 1) - 1) // stride[j] + 1
-        for i, j in ((2, 0), (3, -1))
-    ]
-    shape = x.shape[0], weight.shape[0], *size
+    if (transposed or x.dim() == 5) and not is_cudnn:  # The others have checks of their own.
+        return None
+    shape = [x.shape[0], weight.shape[1] * others[5] if transposed else weight.shape[0]]
+    for i, (side, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        stride, padding, dilation, extra = (others[j][i % len(others[j])] for j in (0, 1, 2, 4))
+        lost = dilation * (taps - 1) + 1 - 2 * padding
+        shape += [(side - 1) * stride + lost + extra if transposed else (side - lost) // stride + 1]
+    if min(shape) < 1:
+        return None
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout).zero_()
