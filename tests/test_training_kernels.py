@@ -261,12 +261,22 @@ def test_what_only_a_product_would_save_is_computed_again():
     assert len(re.findall(r"\[4, 48, 13, 18\][^=:]* of the frame", forward)) == 4
 
 
-@pytest.mark.parametrize(("layers", "saved"), [(15, 2), (16, 1)])
+@pytest.mark.parametrize(("layers", "saved"), [(11, 2), (12, 1)])
 def test_a_deep_network_computes_its_first_norm_again(layers, saved):
     fused = fuse(deep()[:layers])
     step(fused, noise(4, 8, 13, 18), BFLOAT)
     graph = explain(fused).plans[0].graph
     assert len(re.findall(r"received r\d+: bfloat16\[4, 24, 13, 18\]", graph)) == saved
+
+
+@pytest.mark.parametrize(("batch", "saved"), [(1, 1), (2, 2), (4, 3)])
+def test_norms_are_computed_again_until_the_weights_gradients_have_room(batch, saved):
+    wide = [unit(8, 24, 1), *(unit(24, 24, 1) for _ in range(3)), unit(24, 8, 1)]
+    model = nn.Sequential(*wide, *(unit(8, 8, 1) for _ in range(43)))
+    # The weights take 23 kB, and each of the four wide maps 8 kB an image.
+    step(fused := fuse(model), noise(batch, 8, 12, 14), BFLOAT)
+    graph = explain(fused).plans[0].graph
+    assert len(re.findall(rf"received r\d+: bfloat16\[{batch}, 24, 12, 14\]", graph)) == 4 + saved
 
 
 @emulated

@@ -23,6 +23,10 @@ class TensorSpec(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
+
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 

@@ -18,7 +18,7 @@ from fusedconv.passes.statistics import statistics_of
 _MEAN_ROW, _SCALE_ROW, _SHIFT_ROW = 0, 2, 3
 # Of these, only a product's gradient reads its operands.
 _SAVE_FOR_PRODUCTS = ("mul", "add", "mean")
-_FEWEST_NORMS_TO_REPEAT_THE_FIRST = 16  # Among these, one more pass is a small part of a step.
+_NORMS_FOR_EACH_REPEAT = 12  # Among these, one more pass is a small part of a step.
 
 
 class Normalisation(NamedTuple):
@@ -178,12 +178,13 @@ def rejoin_norms(graph: Graph, norms: Mapping[Node, tuple[Node, Value | None]]) 
 def recomputable(graph: Graph, active: set[Value]) -> dict[Value, Node]:
     """Results that follow from what is saved anyway, and that are not worth saving too.
 
-    Those are the ones that only a product reads, and that of a deep network's first norm, which is
-    among the largest and waits longest for its gradient.
+    Those are the ones that only a product reads, and those of a deep network's first norms, which
+    are the largest and wait longest. These make room for the weights' gradients, which PyTorch puts
+    into the memory of spent activations, and which cannot lie in a frame.
     """
     users, pinned, found = graph.users(), graph.pinned(), {}
-    norms = [node for node in graph.nodes if type(node.op) is ops.LiveNorm]
-    first = norms[0] if len(norms) >= _FEWEST_NORMS_TO_REPEAT_THE_FIRST else None
+    repeats = sum(type(node.op) is ops.LiveNorm for node in graph.nodes) // _NORMS_FOR_EACH_REPEAT
+    owed_bytes = sum(value.spec.nbytes for value in graph.weights if value in active)
     for node in graph.nodes:
         op = node.op
         if type(op) is ops.LiveNorm:
@@ -196,10 +197,14 @@ def recomputable(graph: Graph, active: set[Value]) -> dict[Value, Node]:
         else:
             continue
         readers = [user and user.op for user in users[node.result]]
-        pays = all(getattr(each, "name", None) in _SAVE_FOR_PRODUCTS for each in readers)
-        pays |= node is first and list(map(type, readers)) == [ops.Conv]
-        if is_cheap and pays and node.result in active:
+        if not (is_cheap and node.result in active):
+            continue
+        feeds_conv = type(op) is ops.LiveNorm and list(map(type, readers)) == [ops.Conv]
+        if all(getattr(each, "name", None) in _SAVE_FOR_PRODUCTS for each in readers):
             found[node.result] = node
+        elif feeds_conv and repeats and owed_bytes > 0:
+            found[node.result] = node
+            repeats, owed_bytes = repeats - 1, owed_bytes - node.result.spec.nbytes
     return found
 
 
