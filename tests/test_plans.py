@@ -13,7 +13,7 @@ from torch import nn
 
 from fusedconv import explain, freeze
 from fusedconv.capture import operators, snapshot, tensors
-from fusedconv.graph.ops import Conv, Copy, Joined
+from fusedconv.graph.ops import Conv, Copy, Folds, Joined
 from tests.helpers import FLOAT, HALF, assert_close, noise
 from tests.models import Block, check, having, image, plans_of, with_random_norms
 from tests.test_freeze_weights import agree, warmed
@@ -224,6 +224,20 @@ def test_an_early_output_is_made_last_and_not_copied(device):
     graph = graph_of(having(forward).to(device), image(device))
     assert graph.producers()[graph.outputs[0]].op.name == "cat"
     check(having(forward), device)
+
+
+def pyramid(self, x):
+    y = self.relu(self.first(x))
+    z = self.second(y)
+    return y, z, z.flatten(2), z[:, 2:5], z > 0, self.second(z + y)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_small_outputs_are_copied_together(device, batch):
+    x = noise(batch, 8, 19, 23, device=device, layout=torch.channels_last)
+    (plan,) = plans_of(check(having(pyramid), device, x))
+    gathered = [node for node in plan.executable.graph.nodes if type(node.op) is Folds]
+    assert len(gathered) == 1 and len(gathered[0].results) >= 2
 
 
 def random_convolution(choose, device):

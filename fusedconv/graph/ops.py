@@ -320,7 +320,7 @@ FOLD_TERM = 5  # Inputs of a `Fold` for each term.
 
 
 class Folds(NamedTuple):
-    """The inputs of each job in turn, and a result for each: many weights in few launches."""
+    """The inputs of each job in turn, and a result for each: many small tensors in few launches."""
 
     jobs: tuple[Fold, ...]
 

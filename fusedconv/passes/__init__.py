@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fusedconv.graph.graph import Graph
 from fusedconv.passes import composition
 from fusedconv.passes.arena import place
-from fusedconv.passes.boundaries import separate_boundaries
+from fusedconv.passes.boundaries import gather_small_copies, separate_boundaries
 from fusedconv.passes.concatenation import distribute_norms
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.directions import alternate_directions
@@ -64,5 +64,5 @@ def for_inference(
     graph = absorb_upsampling(graph, may_sum, backend.is_faster)
     graph = composition.compose_kernels(graph, backend.choose_parts)
     graph = separate_boundaries(share_norms_work(graph, backend.moments_of), promised, replays=True)
-    place([graph])
+    place([gather_small_copies(graph)])
     return graph

@@ -10,13 +10,14 @@ from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_like, same_order
 from fusedconv.graph.ops import Copy, Draw, Fold
 from fusedconv.graph.values import TensorSpec, Value
+from fusedconv.passes.weights import gather_outputs
 
 # A copy of this size takes the GPU as long as a launch takes the host.
 _BYTES_PER_LAUNCH = 4 * 2**20
 
 
 def _bytes_of(values: Iterable[Value]) -> int:
-    return sum(value.spec.count * value.spec.dtype.itemsize for value in values)
+    return sum(value.spec.nbytes for value in values)
 
 
 def _worth_launching(graph: Graph) -> int:
@@ -100,3 +101,14 @@ def separate_boundaries(graph: Graph, promised: list[TensorSpec], replays: bool)
             nodes.append(Node(Copy(), (value,), (graph.outputs[position],)))
     graph.nodes, graph.replayed = nodes, slice(min(len(front), end), end)
     return graph
+
+
+def gather_small_copies(graph: Graph) -> Graph:
+    """Of outputs. Launched one by one, they would take the host longer than they take the GPU."""
+
+    def is_small_copy(node: Node) -> bool:
+        source, (shape, strides, *_) = node.inputs[0].spec, node.result.spec
+        return source.nbytes <= _BYTES_PER_LAUNCH and same_order(shape, source.strides, strides)
+
+    copies = (node for node in graph.nodes[graph.replayed.stop :] if type(node.op) is Copy)
+    return gather_outputs(graph, [node.result for node in copies if is_small_copy(node)], fewest=2)

@@ -21,7 +21,7 @@ from fusedconv.passes.pointwise import fuse_pointwise
 from fusedconv.passes.slices import write_slices
 from fusedconv.passes.statistics import MomentsOf, offer_moments, share_norms_work, withdraw_moments
 from fusedconv.passes.sums import join_sums
-from fusedconv.passes.weights import gather_gradients, gather_mirrors, gather_weights
+from fusedconv.passes.weights import gather_mirrors, gather_outputs, gather_weights
 from fusedconv.passes.writes import remove_writes
 
 
@@ -94,7 +94,7 @@ class TrainingGraphs:
         graph.nodes[:0] = map(_view_again, foreign_views)
         graph = separate_boundaries(graph, promised, self.replays)
         pairs = zip(returned, graph.outputs, strict=True)
-        graph = gather_gradients(graph, [dw for w, dw in pairs if self._is_weight(w)])
+        graph = gather_outputs(graph, [dw for w, dw in pairs if self._is_weight(w)])
         return Backward(graph, returned, left)
 
     def _is_weight(self, value: Value) -> bool:

@@ -77,13 +77,15 @@ def gather_weights(graph: Graph) -> Graph:
     return graph
 
 
-def gather_gradients(graph: Graph, gradients: Iterable[Value]) -> Graph:
-    """Of the nodes after the replayed ones, those that make the weights' `gradients`."""
+def gather_outputs(graph: Graph, outputs: Iterable[Value], fewest: int = 1) -> Graph:
+    """Of the nodes after the replayed ones, the casts and copies that make these `outputs`."""
     users, device, end = graph.users(), graph.device, graph.replayed.stop
-    final = {value for value in gradients if not any(users[value])}
+    final = {value for value in outputs if not any(users[value])}
     last = graph.nodes[end:]
     taken = dict.fromkeys(node for node in last if _is_fold(node, device) and node.result in final)
-    graph.nodes[end:] = [n for n in last if n not in taken] + _gathered(list(map(_as_fold, taken)))
+    if len(taken) >= fewest:
+        others = [node for node in last if node not in taken]
+        graph.nodes[end:] = others + _gathered(list(map(_as_fold, taken)))
     return graph
 
 

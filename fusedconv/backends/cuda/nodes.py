@@ -137,7 +137,7 @@ def _data_grad(node: Node, op: ops.DataGrad, tune: bool) -> Kernel | None:
 
 def _mirrors(node: Node, op: ops.Mirrors, tune: bool) -> Kernel:
     run = functools.partial(weights.mirror_into, op.groups)
-    return Kernel(run, "weight copy kernel", needs_places=True)
+    return Kernel(run, "gathered copy kernel", needs_places=True)
 
 
 def _weight_grad(node: Node, op: ops.WeightGrad, tune: bool) -> Kernel | None:
@@ -286,7 +286,7 @@ def _max_pool_grad(node: Node, op: ops.MaxPoolGrad, tune: bool) -> Kernel | None
 
 def _folds(node: Node, op: ops.Folds, tune: bool) -> Kernel:
     return Kernel(
-        weights.FoldsRunner(_gpu(node), node, op), "weight copy kernel", needs_places=True
+        weights.FoldsRunner(_gpu(node), node, op), "gathered copy kernel", needs_places=True
     )
 
 
