@@ -99,7 +99,7 @@ def _are_integers(indices: list[Tensor | None]) -> bool:
 
 def empty_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Any:
     """Zeros like the result of `aten.convolution`. None where that might raise, or differ."""
-    transposed = others[3]
+    strides, paddings, dilations, transposed, extras, groups = others
     is_alike = all(
         (t.dtype, t.device) == (x.dtype, x.device) for t in (weight, bias) if t is not None
     )
@@ -111,9 +111,10 @@ def empty_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *others: A
         return None
     if (transposed or x.dim() == 5) and not is_cudnn:  # The others have checks of their own.
         return None
-    shape = [x.shape[0], weight.shape[1] * others[5] if transposed else weight.shape[0]]
+    shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
+    per_side = strides, paddings, dilations, extras
     for i, (side, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
-        stride, padding, dilation, extra = (others[j][i % len(others[j])] for j in (0, 1, 2, 4))
+        stride, padding, dilation, extra = (each[i % len(each)] for each in per_side)
         lost = dilation * (taps - 1) + 1 - 2 * padding
         shape += [(side - 1) * stride + lost + extra if transposed else (side - lost) // stride + 1]
     if min(shape) < 1:

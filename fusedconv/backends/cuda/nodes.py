@@ -108,7 +108,7 @@ def _convolution(problem: ConvProblem, tune: bool, run: Callable[..., Any]) -> K
         return None
     runner, choice, _, microseconds = conv.select(problem, problem.x.device, tune)
     is_copied = choice.kind == TORCH or (choice.kind == SPLIT and problem.pitch)
-    copied = problem.result.count * problem.dtype.itemsize if is_copied else 0
+    copied = problem.result.nbytes if is_copied else 0
     scratch = runner.workspace_bytes + copied  # type: ignore[attr-defined]
     sums = getattr(runner, "moments", None)
     return Kernel(functools.partial(run, runner), str(choice), microseconds, True, scratch, sums)

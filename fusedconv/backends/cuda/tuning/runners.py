@@ -114,7 +114,7 @@ class RoundedRunner:
     def __init__(self, forward: Any, p: ConvProblem, rounded: ConvProblem) -> None:
         self._forward, self._padded, self._result = forward, rounded.specs[1:3], p.result
         self._images, self._copy = rounded.out_shape[0], unpadding(p, rounded)
-        self.workspace_bytes = forward.workspace_bytes + rounded.result.count * p.dtype.itemsize
+        self.workspace_bytes = forward.workspace_bytes + rounded.result.nbytes
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Any, *_: None, into: Any = None) -> Tensor:
         padded = [spec and spec.empty().zero_() for spec in self._padded]
