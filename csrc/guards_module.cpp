@@ -30,9 +30,6 @@ uint64_t version_of(const py::object& table) {
 #endif
 }
 
-// A model has thousands of dicts, which are seldom in the cache from one call to the next.
-constexpr size_t kTablesAhead = 32;
-
 class Comparison {
  public:
   Comparison(py::object absent, py::object unread, std::vector<Slot> attributes,
@@ -57,8 +54,6 @@ class Comparison {
       if (!same(PyDict_GetItem(table.ptr(), key.ptr()), value)) return false;
     }
     for (size_t t = 0; t < tables_.size(); ++t) {
-      if (t + kTablesAhead < tables_.size())
-        __builtin_prefetch(tables_[t + kTablesAhead].first.ptr());
       const auto& [table, items] = tables_[t];
       const uint64_t version = version_of(table);
       if (version != 0 && version == versions_[t]) continue;
