@@ -282,6 +282,11 @@ def saved_tensor_hooks() -> Any:
     return _C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` outside torch.func's transforms, whose Python visits every argument."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def check_version(tensor: Tensor, expected: int) -> None:
     if tensor._version != expected:
         raise RuntimeError(

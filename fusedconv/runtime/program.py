@@ -28,6 +28,7 @@ class Binding:
     slots: Slots
     cuda_graph: Any = None
     has_run: bool = False
+    captured: Slots | None = None  # All that the CUDA graph points to.
 
 
 def places_in(block: Tensor, offsets: Mapping[Value, int]) -> dict[Value, Tensor]:
@@ -145,6 +146,14 @@ class Program:
 
         try:
             binding.cuda_graph = workspace.capturer.capture(launch, uses_cublas)
-            binding.slots = slots
         except RuntimeError as error:
             self.why_uncaptured = f"the capture failed ({str(error).splitlines()[0]})"
+        else:
+            binding.captured, binding.slots = slots, self._outer_slots(slots)
+
+    def _outer_slots(self, slots: Slots) -> Slots:
+        """Without what only a replay uses. Each call copies them, which touches every tensor."""
+        outer = (*self._first, *self._last)
+        used = {slot for step in outer for slot in (*step.operands, *step.results)}
+        used.update(self._outputs)
+        return [tensor if slot in used else None for slot, tensor in enumerate(slots)]

@@ -4,6 +4,8 @@ The forward pass has already run. Each Function passes an empty tensor, the toke
 so that their backward passes run in turn. The token's gradient carries what the later ones leave.
 """
 
+import itertools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -43,14 +45,17 @@ def _saved(ctx: Any) -> dict[Value, Tensor]:
     return dict(zip(ctx.saved_values, tensors, strict=False))
 
 
+def _versioned(tensors: list[Tensor]) -> Iterator[Tensor]:
+    return itertools.filterfalse(Tensor.is_inference, tensors)
+
+
 def _operands(ctx: Any) -> list[Tensor]:
     saved = ctx.saved_tensors
     if ctx.operands is None:
         return saved[len(ctx.saved_values) :]
-    for tensor, version in ctx.operands:
-        if version is not None:
-            torch_private.check_version(tensor, version)
-    return [tensor for tensor, _ in ctx.operands]
+    for tensor, version in zip(_versioned(ctx.operands), ctx.versions, strict=True):
+        torch_private.check_version(tensor, version)
+    return ctx.operands
 
 
 def _recompute(ctx: Any) -> Recomputation:
@@ -123,7 +128,7 @@ class _Segment(torch.autograd.Function):
         if torch_private.saved_tensor_hooks():
             ctx.operands, saved = None, saved + operands
         else:
-            ctx.operands = [(t, None if t.is_inference() else version_of(t)) for t in operands]
+            ctx.operands, ctx.versions = operands, list(map(version_of, _versioned(operands)))
         ctx.save_for_backward(*saved)
         return torch.empty(0, device=plan.device), *outputs
 
@@ -150,6 +155,9 @@ class _Segment(torch.autograd.Function):
         return None, token, *map(found.get, segment.sources)
 
 
+_apply_segment = torch_private.bare_apply(_Segment)
+
+
 def connect(
     plan: "Training", tensors: dict[Value, Tensor], outputs: list[Tensor], lease: Lease | None
 ) -> list[Tensor]:
@@ -158,7 +166,7 @@ def connect(
     for position, segment in enumerate(plan.graphs.segments):
         sources = [taps[v] if v in taps else tensors[v] for v in segment.sources]
         link = _Link(plan, position, tensors, taps, [outputs[p] for p in segment.outputs], lease)
-        token, *connected = _Segment.apply(link, token, *sources)
+        token, *connected = _apply_segment(link, token, *sources)
         for place, output in zip(segment.outputs, connected, strict=True):
             outputs[place] = output
             if place in plan.graphs.graph.tapped:
