@@ -130,8 +130,8 @@ def test_padding_to_four_channels(emulation):
 
 
 def test_many_weights_are_mirrored_in_few_launches(gpu_like):
-    shapes = [(40, 8, 3, 3), (8, 24, 1, 1), (48, 24, 3, 2), (30, 5, 1, 4)] * 2
-    groups, device = (1, 1, 2, 3) * 2, gpu_like.device
+    shapes = [(40, 8, 3, 3), (8, 24, 1, 1), (48, 24, 3, 2), (30, 5, 1, 4)] * 5
+    groups, device = (1, 1, 2, 3) * 5, gpu_like.device
     given = [noise(*shape, dtype=HALF, device=device, layout=NHWC) for shape in shapes]
     likes = [
         mirrored_spec(describe(w), count).empty() for w, count in zip(given, groups, strict=True)
@@ -143,6 +143,33 @@ def test_many_weights_are_mirrored_in_few_launches(gpu_like):
         assert torch.equal(mirror, right)
         assert torch.equal(weights.mirrored(weight.float().contiguous(), HALF, count), right)
     assert device == "cuda" or len(gpu_like.launched) == 2 + len(given)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 9, 16, 17])
+def test_each_block_finds_its_copy_among_several(gpu_like, count):
+    given = [noise(1 + 3 * (i % 4), 90 * (1 + i % 5), device=gpu_like.device) for i in range(count)]
+    operands = [each for weight in given for each in (weight, None, None, None, None)]
+    halves = [weight.half() for weight in given]
+    assert all(
+        map(torch.equal, run_node(ops.Folds((ops.Fold(),) * count), operands, halves), halves)
+    )
+
+
+def test_a_bias_is_folded_with_its_weight_among_other_copies(gpu_like):
+    other, weight = noise(2, 5, 6, 3, 3, device=gpu_like.device)
+    gamma, beta, mean, variance = noise(4, 5, device=gpu_like.device).abs()
+    jobs = [
+        (None, mean, gamma, variance, beta),
+        (other, None, None, None, None),
+        (weight, None, gamma, variance, None),
+    ]
+    op, likes = ops.Folds((ops.Fold((0.25,)),) * 3), [beta.half(), other.half(), weight.half()]
+    shift, cast, folded = run_node(op, [each for job in jobs for each in job], likes)
+    scale = gamma.double() / (variance.double() + 0.25).sqrt()
+    assert_close(shift, beta - mean * scale)
+    assert_close(folded, weight * scale.view(-1, 1, 1, 1))
+    assert torch.equal(cast, other.half())
+    assert gpu_like.device == "cuda" or len(gpu_like.launched) == 1
 
 
 def test_weights_are_copied_and_folded(emulation, monkeypatch):

@@ -9,7 +9,7 @@
 namespace fusedconv {
 
 constexpr int kWarps = 4, kPerThread = 8, kSegment = kWarpSize * kPerThread;
-constexpr int kMostCopies = 6;
+constexpr int kMostCopies = 16;  // A power of two.
 
 // Copies a (filters, channels, rows, columns) weight between dtypes up to float32 and any strides,
 // and folds a batch norm into it: each filter is multiplied by gamma / sqrt(variance + eps).
@@ -25,23 +25,26 @@ struct WeightCopy {
 struct Job {
   WeightCopy copy;  // With a filter's dimensions in the result's order.
   Divisor groups, middle, inner;
-  int length, first_block;
+  int length;
 };
 
 struct Jobs {
+  int first_blocks[kMostCopies];  // Past the last block for a job that is not there.
   Job jobs[kMostCopies];
-  int count;
 };
 
 template <class From, class To>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     weight_copy_kernel(const __grid_constant__ Jobs all) {
-  int index = all.count - 1, group;
-  while (blockIdx.x < all.jobs[index].first_block) --index;
+  int index = 0, group;
+#pragma unroll
+  for (int step = kMostCopies / 2; step > 0; step /= 2) {
+    if (blockIdx.x >= all.first_blocks[index + step]) index += step;
+  }
   const Job job = all.jobs[index];
   const WeightCopy& p = job.copy;
   const int first =
-      job.groups.divide_small(blockIdx.x - job.first_block, group) * kSegment + threadIdx.x;
+      job.groups.divide_small(blockIdx.x - all.first_blocks[index], group) * kSegment + threadIdx.x;
   const int64_t k = int64_t{group} * kWarps + threadIdx.y;
   const From* from = static_cast<const From*>(p.source) + k * p.from_strides[0];
   To* to = static_cast<To*>(p.to) + k * p.to_strides[0];

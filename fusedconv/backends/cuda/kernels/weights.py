@@ -1,7 +1,9 @@
 """Launches the kernel that casts, reorders and scales several weights at once."""
 
+import ctypes
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -24,14 +26,13 @@ from fusedconv.backends.cuda.jit.structs import (
     divisor,
     pointer,
 )
-from fusedconv.backends.cuda.kernels import elementwise
 from fusedconv.backends.cuda.native import empty
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import dense_strides, mirrored_spec, restrided
 from fusedconv.graph.ops import FOLD_TERM, Fold, Folds
 from fusedconv.graph.values import TensorSpec, Value, describe
 
-_WARP, _WARPS, _SEGMENT, _MOST_COPIES = 32, 4, 256, 6
+_WARP, _WARPS, _SEGMENT, _MOST_COPIES = 32, 4, 256, 16
 _POINTERS = 7  # For each copy.
 
 
@@ -55,12 +56,11 @@ class _Job(Struct):
     middle: Divisor
     inner: Divisor
     length: Int
-    first_block: Int
 
 
 class _Jobs(Struct):
+    first_blocks: Annotated[Sequence[int], ctypes.c_int32 * _MOST_COPIES]
     jobs: Annotated[Sequence[_Job], _Job * _MOST_COPIES]  # type: ignore[operator]
-    count: Int
 
 
 class Geometry(NamedTuple):
@@ -91,15 +91,16 @@ def _geometry(source: TensorSpec, result: TensorSpec, is_scaled: bool, eps: floa
 @functools.lru_cache(1024)
 def launcher_for(gpu: Gpu, copies: tuple[Geometry, ...]) -> Launcher:
     """For a few copies between the same dtypes. Takes the pointers of each `_WeightCopy`."""
-    jobs, blocks = [], 0
+    jobs, firsts, blocks = [], [], 0
     for i, (_, (filters, outer, middle, inner), *strides, eps) in enumerate(copies):
         pointers = map(pointer, range(i * _POINTERS, (i + 1) * _POINTERS))
         groups, length = ceil_div(filters, _WARPS), outer * middle * inner
         copy = _WeightCopy(filters, *strides, *pointers, eps)
-        jobs.append(_Job(copy, divisor(groups), divisor(middle), divisor(inner), length, blocks))
+        jobs.append(_Job(copy, divisor(groups), divisor(middle), divisor(inner), length))
+        firsts.append(blocks)
         blocks += groups * ceil_div(length, _SEGMENT)
     variant = Variant("weight_copy.cuh", instance("weight_copy_kernel", *copies[0].dtypes))
-    parameters = _Jobs(tuple(jobs), len(jobs))
+    parameters = _Jobs((*firsts, *[blocks] * (_MOST_COPIES - len(jobs))), tuple(jobs))
     return Launcher(gpu, [Launch(variant, parameters, (blocks,), (_WARP, _WARPS))])
 
 
@@ -161,6 +162,14 @@ class _Copy(NamedTuple):
     shift_job: int | None  # It makes the bias of the same norm, which the kernel does too.
 
 
+def _pointers_of(given: Sequence[Sequence[int]], first_result: int, copy: _Copy) -> tuple[int, ...]:
+    """Those of a `_WeightCopy`, from the operands of each job."""
+    (source, mean, gamma, variance, beta), shift = given[copy.job], 0
+    if copy.shift_job is not None:
+        (_, mean, _, _, beta), shift = given[copy.shift_job], first_result + copy.shift_job
+    return source, first_result + copy.job, gamma, beta, mean, variance, shift
+
+
 class FoldsRunner:
     """Runs a `Folds` node. PyTorch does the jobs that the kernel cannot."""
 
@@ -183,25 +192,28 @@ class FoldsRunner:
                     copies.append(_Copy(geometry, index, shift))
         copies.sort(key=lambda copy: str(copy.geometry.dtypes))
         alike = [list(g) for _, g in itertools.groupby(copies, lambda copy: copy.geometry.dtypes)]
-        self._batches = [
+        batches = [
             each[i : i + _MOST_COPIES] for each in alike for i in range(0, len(each), _MOST_COPIES)
         ]
         self.launchers = [
-            launcher_for(gpu, tuple(copy.geometry for copy in batch)) for batch in self._batches
+            launcher_for(gpu, tuple(copy.geometry for copy in batch)) for batch in batches
+        ]
+        self._present = [i for i, value in enumerate(node.inputs) if value]
+        # Where a call has each pointer among its addresses: null, the operands, then the results.
+        numbers = {position: number for number, position in enumerate(self._present, 1)}
+        given = op.split([numbers.get(i, 0) for i in range(len(node.inputs))])
+        pointers = functools.partial(_pointers_of, given, 1 + len(numbers))
+        self._pickers = [
+            operator.itemgetter(*itertools.chain(*map(pointers, batch))) for batch in batches
         ]
         taken = {index for copy in copies for index in (copy.job, copy.shift_job)}
         self._others = [index for index, _ in jobs if index not in taken]
 
     def __call__(self, operands: list[Any], places: list[Any]) -> list[Any]:
-        given = self._op.split(elementwise.addresses(*operands))
-        for launcher, batch in zip(self.launchers, self._batches, strict=True):
-            addresses: list[int] = []
-            for _, job, shift_job in batch:
-                (source, mean, gamma, variance, beta), shift = given[job], 0
-                if shift_job is not None:
-                    (_, mean, _, _, beta), shift = given[shift_job], places[shift_job].data_ptr()
-                addresses += source, places[job].data_ptr(), gamma, beta, mean, variance, shift
-            launcher.launch(addresses)
+        tensors = *map(operands.__getitem__, self._present), *places
+        addresses = 0, *map(Tensor.data_ptr, tensors)
+        for launcher, pick in zip(self.launchers, self._pickers, strict=True):
+            launcher.launch(pick(addresses))
         for job in self._others:
             own = operands[job * FOLD_TERM : (job + 1) * FOLD_TERM]
             plain.fold_into(self._op.jobs[job], own, places[job])
