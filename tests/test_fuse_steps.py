@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fusedconv import explain, fuse
+from fusedconv.graph.ops import Copy, Folds
 from fusedconv.runtime import frames, program
 from tests.helpers import DOUBLE, HALF, kernels_run_by, noise
 from tests.models import Block, having, image, plans_of
@@ -149,7 +150,7 @@ def test_later_layers_have_their_gradients_before_the_earlier_ones_work(device, 
         parameter.register_post_accumulate_grad_hook(lambda _: events.append("w"))
     loss.backward()
     groups = "".join(events).split("|")[1:]
-    assert len(groups) == explain(model).plans[0].segments == 6 and min(map(len, groups)) > 10
+    assert len(groups) == explain(model).plans[0].segments == 4 and min(map(len, groups)) > 10
 
 
 def pyramid(self, x):
@@ -175,6 +176,20 @@ def pyramid(self, x):
 def test_outputs_that_are_computed_on_and_one_with_no_finite_gradient(device, scenario):
     models = twins(having(pyramid, body=deep()[:3], body2=deep()[:3]), device)
     assert_same(models, lambda model, a, _: scenario(*model(a)), device)
+
+
+@pytest.mark.parametrize(("blocks_before", "segments"), [(4, 4), (6, 4), (8, 5)])
+def test_an_output_near_a_segments_end_takes_the_place_of_that_end(blocks_before, segments):
+    def forward(self, x):
+        early = self.body(x)
+        return early, self.body2(early)
+
+    blocks = nn.Sequential(*(Block() for _ in range(9)))
+    models = twins(
+        having(forward, body=blocks[:blocks_before], body2=blocks[blocks_before:]), "cpu"
+    )
+    assert_same(models, lambda model, a, _: sum(map(torch.sum, model(a))).backward(), "cpu", 1)
+    assert explain(models[0]).plans[0].segments == segments
 
 
 def test_unrelated_outputs_may_have_backward_passes_of_their_own(device):
@@ -206,6 +221,23 @@ def test_each_call_draws_what_the_plain_model_draws(device, layer, scenario):
     assert_same(models, scenario, device)
     x = image(device, dtype=DOUBLE)
     assert len({float(models[0](x).detach().sum()) for _ in range(12)}) > 1
+
+
+def drops_paths(self, x):
+    for block in self.blocks:
+        x = x + torchvision.ops.stochastic_depth(block(x), 0.5, "row")
+    return x * torch.rand(8, device=x.device).view(8, 1, 1)
+
+
+@pytest.mark.parametrize("scenario", [siamese, penalty])
+def test_small_draws_enter_the_replayed_steps_in_one_copy(device, scenario):
+    models = twins(having(drops_paths, blocks=nn.ModuleList(Block() for _ in range(3))), device)
+    assert_same(models, scenario, device)
+    (plan,) = plans_of(models[0])
+    graph = plan.executable.graph
+    first = [node for node in graph.nodes[: graph.replayed.start] if not node.is_view]
+    assert [len(node.results) for node in first if type(node.op) is Folds] == [3]
+    assert {type(node.op) for node in first} == {Copy, Folds}
 
 
 def reads_a_value_late(self, x):

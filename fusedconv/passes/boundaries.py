@@ -10,7 +10,7 @@ from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.layout import dense_like, same_order
 from fusedconv.graph.ops import Copy, Draw, Fold
 from fusedconv.graph.values import TensorSpec, Value
-from fusedconv.passes.weights import gather_outputs
+from fusedconv.passes.weights import gather_inputs, gather_outputs
 
 # A copy of this size takes the GPU as long as a launch takes the host.
 _BYTES_PER_LAUNCH = 4 * 2**20
@@ -101,6 +101,12 @@ def separate_boundaries(graph: Graph, promised: list[TensorSpec], replays: bool)
             nodes.append(Node(Copy(), (value,), (graph.outputs[position],)))
     graph.nodes, graph.replayed = nodes, slice(min(len(front), end), end)
     return graph
+
+
+def gather_small_draws(graph: Graph, draws: Iterable[Node]) -> Graph:
+    """Stochastic depth has one in each block, and each would be read by a launch of its own."""
+    small = (node.result for node in draws if node.result.spec.nbytes <= _BYTES_PER_LAUNCH)
+    return gather_inputs(graph, small)
 
 
 def gather_small_copies(graph: Graph) -> Graph:

@@ -5,6 +5,7 @@ segments still work on theirs. DDP sends those meanwhile. A segment also ends at
 later nodes read, a "tap", so that the caller can ask for its gradient.
 """
 
+import bisect
 import itertools
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from fusedconv.graph.obstacle import Obstacle
 from fusedconv.graph.ops import Call, Conv, Copy
 from fusedconv.graph.values import Value
 
-_MOST_SEGMENTS = 6
+_MOST_SEGMENTS = 4  # Apart from those for taps. Each costs the host time on every step.
 _FEWEST_CONVOLUTIONS = 4  # In a segment.
 _SEARCHED_NODES = 16  # For a cut that few values cross, as one between residual blocks.
 
@@ -77,7 +78,8 @@ def _check_outputs(graph: Graph, active: set[Value]) -> None:
             raise Obstacle("returns tensors whose gradients have nothing in common")
 
 
-def _even_cuts(graph: Graph, active: set[Value]) -> list[int]:
+def _even_cuts(graph: Graph, active: set[Value], given: set[int]) -> list[int]:
+    """Those that no `given` cut is near."""
     nodes, last = graph.nodes, graph.last_uses()
     convs = [i for i, node in enumerate(nodes) if type(node.op) is Conv and node.result in active]
     crossing = [0] * (len(nodes) + 1)
@@ -86,7 +88,8 @@ def _even_cuts(graph: Graph, active: set[Value]) -> list[int]:
             for cut in range(position + 1, last.get(value, 0) + 1):
                 crossing[cut] += 1
     count = min(len(convs) // _FEWEST_CONVOLUTIONS, _MOST_SEGMENTS)
-    starts = (convs[len(convs) * i // count - 1] + 2 for i in range(1, count))
+    taken = {round(count * bisect.bisect_left(convs, cut) / max(len(convs), 1)) for cut in given}
+    starts = (convs[len(convs) * i // count - 1] + 2 for i in range(1, count) if i not in taken)
     windows = (range(start, min(start + _SEARCHED_NODES, len(nodes))) for start in starts)
     return [min(window, key=crossing.__getitem__) for window in windows]
 
@@ -96,7 +99,8 @@ def split(graph: Graph, active: set[Value], overlaps: bool) -> list[Segment]:
     _check_outputs(graph, active)
     made_at = {value: i for i, node in enumerate(graph.nodes) for value in node.results}
     taps = {graph.outputs[position] for position in graph.tapped}
-    cuts = {made_at[tap] + 1 for tap in taps} | set(_even_cuts(graph, active) if overlaps else ())
+    cuts = {made_at[tap] + 1 for tap in taps}
+    cuts.update(_even_cuts(graph, active, cuts) if overlaps else ())
     segments, unread = [], set(graph.differentiated)
     given = {*graph.inputs, *graph.differentiated, *taps}
     for start, end in itertools.pairwise(sorted({0, *cuts, len(graph.nodes)})):

@@ -12,7 +12,7 @@ from fusedconv.graph.ops import Copy, Draw
 from fusedconv.graph.values import Value
 from fusedconv.passes import norms, segments, simplify
 from fusedconv.passes.backward_fusion import fuse_backward
-from fusedconv.passes.boundaries import separate_boundaries
+from fusedconv.passes.boundaries import gather_small_draws, separate_boundaries
 from fusedconv.passes.composition import Choose, composable, compose_kernels
 from fusedconv.passes.dead_code import remove_dead_code
 from fusedconv.passes.derivatives import Derivation, Record
@@ -128,6 +128,7 @@ class TrainingGraphs:
         graph = withdraw_moments(self._composed(offer_moments(_with_chains(graph))))
         graph = remove_dead_code(norms.rejoin_norms(graph, split))
         graph = share_norms_work(graph, self._backend.moments_of)
+        graph = gather_small_draws(graph, self.draws if self.replays else ())
         return separate_boundaries(graph, self._promised, self.replays)
 
 

@@ -77,6 +77,19 @@ def gather_weights(graph: Graph) -> Graph:
     return graph
 
 
+def gather_inputs(graph: Graph, inputs: Iterable[Value]) -> Graph:
+    """Copies these in one node, so that what reads them can be replayed. Views stay as they are."""
+    fixed = {value.base for value in graph.producers()} | graph.pinned() | set(graph.outputs)
+    copies = [Node(Copy(), (value,), (value.like(),)) for value in inputs if value not in fixed]
+    copies = [node for node in copies if _is_fold(node, graph.device)]
+    if len(copies) > 1:
+        twins = {node.inputs[0]: node.result for node in copies}
+        for node in graph.nodes:
+            node.inputs = tuple([twins.get(value, value) for value in node.inputs])
+        graph.nodes[:0] = _gathered(list(map(_as_fold, copies)))
+    return graph
+
+
 def gather_outputs(graph: Graph, outputs: Iterable[Value], fewest: int = 1) -> Graph:
     """Of the nodes after the replayed ones, the casts and copies that make these `outputs`."""
     users, device, end = graph.users(), graph.device, graph.replayed.stop
