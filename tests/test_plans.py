@@ -226,6 +226,17 @@ def test_an_early_output_is_made_last_and_not_copied(device):
     check(having(forward), device)
 
 
+def test_an_enlarged_input_is_made_where_it_is_read(device):
+    def forward(self, x):
+        y = self.second(self.relu(self.first(x)))
+        return F.pixel_shuffle(y, 2) + F.interpolate(x[:, :2], scale_factor=2, mode="bicubic")
+
+    graph = graph_of(having(forward).to(device), image(device))
+    first = [node for node in graph.nodes[: graph.replayed.start] if not node.is_view]
+    assert first and all(node.result.spec.shape[2:] == image(device).shape[2:] for node in first)
+    check(having(forward), device)
+
+
 def pyramid(self, x):
     y = self.relu(self.first(x))
     z = self.second(y)

@@ -14,6 +14,7 @@ from fusedconv.passes.weights import gather_inputs, gather_outputs
 
 # A copy of this size takes the GPU as long as a launch takes the host.
 _BYTES_PER_LAUNCH = 4 * 2**20
+_MOST_EARLY_GROWTH = 4
 
 
 def _bytes_of(values: Iterable[Value]) -> int:
@@ -36,6 +37,12 @@ def _worth_launching(graph: Graph) -> int:
     return best
 
 
+def _swells(node: Node) -> bool:
+    """Whether its result would hold much more memory than a copy of its operands."""
+    made, read = (_bytes_of(filter(None, values)) for values in (node.results, node.inputs))
+    return not node.is_view and made >= _MOST_EARLY_GROWTH * read
+
+
 def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
     inputs, front, rest = set(graph.inputs), [], []
     ready: set[Value | None] = {None, *inputs, *graph.weights, *(n.result for n in graph.folds)}
@@ -44,6 +51,7 @@ def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
     for position, node in enumerate(graph.nodes):
         given = [value for value in node.inputs if value and value.root in inputs]
         is_free = ready.issuperset(node.inputs) and not node.has_effect
+        is_free = is_free and not (rest and _swells(node))
         # A draw is not replayed, as PyTorch's generator must advance.
         if position < launched or type(node.op) is Draw or (is_free and (given or node.is_view)):
             front.append(node)
