@@ -186,6 +186,7 @@ def test_each_activation_compiles_forward_and_backward(gpu):
         described = gpu, dtype, extent, parse_activation(kind.name, None, None, 1.0)
         found.append(epilogue.forward(*described, (dtype, None, None, None), True))
         found.append(epilogue.activation_gradient(*described, dtype, dtype, True)[0])
+    found.append(epilogue.forward(gpu, HALF, Extent(48, 3, 1), RELU, (HALF, *[None] * 3), True))
     found.append(epilogue.gradient(gpu, HALF, extents[1], torch.bool, FLOAT, HALF, False)[0])
     x = image(2, 4, 16, 16, dtype=DOUBLE, channels_last=False)
     found.append(batch_norm.forward_launcher(gpu, x, LiveNorm(0.1, 1e-5), 4, True, True, True)[0])

@@ -129,6 +129,23 @@ def test_padding_to_four_channels(emulation):
     assert torch.equal(images.pad_channels(x, HALF), F.pad(x, (0, 0, 0, 0, 0, 1)).half())
 
 
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT, FLOAT])
+@pytest.mark.parametrize("layout", [NCHW, NHWC])
+@pytest.mark.parametrize("shape", [(8, 3, 19, 11), (8, 13, 1, 3), (8, 2, 5, 5)])
+def test_a_bias_for_packs_that_straddle_channels(gpu_like, dtype, layout, shape):
+    x = noise(*shape, dtype=dtype, layout=layout, device=gpu_like.device)
+    bias, activation = noise(shape[1], device=x.device), parse_activation("leaky_relu", None, 2, 3)
+    y, dx = torch.empty_like(x), torch.empty_like(x)
+    slopes = x.new_empty(ops.slopes_size(x.numel(), dtype, activation), dtype=torch.uint8)
+    elementwise.epilogue(x, y, activation, 1, bias, slopes=slopes)
+    assert x.is_cuda or "kBiasAnywhere" in gpu_like.launched[0].variant.kernel
+    elementwise.activation_grad(x, dx, slopes, None, activation, 1, False)
+    leaf = x.double().requires_grad_()
+    expected = oracle.bias_act(leaf, bias.double(), act="leaky_relu", gain=2, clamp=3)
+    assert_close(y, expected, dtype)
+    assert_close(dx, torch.autograd.grad(expected, leaf, x.double())[0], dtype)
+
+
 def test_many_weights_are_mirrored_in_few_launches(gpu_like):
     shapes = [(40, 8, 3, 3), (8, 24, 1, 1), (48, 24, 3, 2), (30, 5, 1, 4)] * 5
     groups, device = (1, 1, 2, 3) * 5, gpu_like.device

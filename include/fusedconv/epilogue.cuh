@@ -13,8 +13,9 @@ constexpr int kThreads = 256;
 constexpr int kPacksPerThread = 2;
 
 // The regular forms are for whole, aligned packs of one dtype. Without the index arithmetic of the
-// general one they have instructions to spare at full memory speed.
-enum class Form { kGeneral, kRegular, kBiasAlone };
+// general one they have instructions to spare at full memory speed. In the last, a pack may begin
+// anywhere in the channels, as in an RGB image or a plane of odd size.
+enum class Form { kGeneral, kRegular, kBiasAlone, kBiasAnywhere };
 
 // y = activation((x * scale + bias + residual * residual_scale) * mask). y may be x.
 struct EpilogueOperands {
@@ -40,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const EpilogueParams
   const EpilogueOperands& o = p.operands;
   const Act& activation = p.activation;
   constexpr int N = kLanes<T>;
-  constexpr bool kRegular = Kind != Form::kGeneral, kHasOthers = Kind != Form::kBiasAlone;
+  constexpr bool kRegular = Kind != Form::kGeneral;
+  constexpr bool kHasOthers = Kind == Form::kGeneral || Kind == Form::kRegular;
   using Index = conditional_t<kRegular, uint32_t, int64_t>;
   const Index count = p.count;
   const Index first = (Index{blockIdx.x} * kThreads * kPacksPerThread + threadIdx.x) * N;
@@ -67,8 +69,9 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const EpilogueParams
     if (index >= count) return;
     const Lanes lanes = lanes_before<N>(index, count);
     const auto per_channel = [&](Operand operand) {
-      return kRegular ? p.channels.template load_regular<T>(operand, index)
-                      : p.channels.template load<T>(operand, index);
+      return kRegular && Kind != Form::kBiasAnywhere
+                 ? p.channels.template load_regular<T>(operand, index)
+                 : p.channels.template load<T>(operand, index);
     };
     const auto per_element = [&](Operand operand, const Words<T, N>& loaded) {
       return kRegular ? to_values<T>(loaded) : load_operand<T>(operand, index, lanes);

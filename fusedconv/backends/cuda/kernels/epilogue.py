@@ -56,6 +56,18 @@ def _is_present(given: Any) -> bool:
     return any(bytes(given))
 
 
+def _form(dtype: torch.dtype, extent: Extent, o: Operands) -> str:
+    """For aligned addresses."""
+    (count, channels, inner), lanes = extent, lanes_of(dtype)
+    if dtype.itemsize > 4 or count >= 2**31 or count % lanes:
+        return "kGeneral"
+    fits_channels = inner % lanes == 0 or (inner == 1 and channels % lanes == 0)
+    if not any(map(_is_present, (o.scale, o.residual, o.mask))):
+        return "kBiasAlone" if fits_channels else "kBiasAnywhere"
+    is_alike = all(t.dtype == DTYPE_CODES[dtype] for t in (o.residual, o.mask) if _is_present(t))
+    return "kRegular" if fits_channels and is_alike else "kGeneral"
+
+
 def forward_launch(
     dtype: torch.dtype,
     extent: Extent,
@@ -64,16 +76,8 @@ def forward_launch(
     is_aligned: bool,
     mask_gates: bool = False,
 ) -> Launch:
-    (count, channels, inner), lanes = extent, lanes_of(dtype)
-    is_regular = (
-        is_aligned
-        and dtype.itemsize <= 4
-        and count < 2**31
-        and (inner % lanes == 0 or (inner == 1 and channels % lanes == 0))
-        and all(t.dtype == DTYPE_CODES[dtype] for t in (o.residual, o.mask) if _is_present(t))
-    )
-    has_others = any(map(_is_present, (o.scale, o.residual, o.mask)))
-    form = "kGeneral" if not is_regular else "kRegular" if has_others else "kBiasAlone"
+    count, lanes = extent.elements, lanes_of(dtype)
+    form = _form(dtype, extent, o) if is_aligned else "kGeneral"
     arguments = act.TYPE, f"fusedconv::Form::{form}", _is_present(o.residual_scale)
     kernel = instance("epilogue_kernel", dtype, *arguments)
     return Launch(
