@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import types
 import weakref
 
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from fusedconv import explain, fuse
 from fusedconv.graph.ops import Copy, Folds
 from fusedconv.runtime import frames, program
+from fusedconv.runtime.workspace import Workspace
 from tests.helpers import DOUBLE, HALF, kernels_run_by, noise
 from tests.models import Block, having, image, plans_of
 from tests.test_fuse import assert_same_step, loss_of, twins
@@ -238,6 +240,24 @@ def test_small_draws_enter_the_replayed_steps_in_one_copy(device, scenario):
     first = [node for node in graph.nodes[: graph.replayed.start] if not node.is_view]
     assert [len(node.results) for node in first if type(node.op) is Folds] == [3]
     assert {type(node.op) for node in first} == {Copy, Folds}
+
+
+def test_a_captured_step_copies_only_the_slots_that_python_uses(monkeypatch):
+    def capture(launch, uses_cublas):
+        return types.SimpleNamespace(replay=lambda stream: launch())
+
+    monkeypatch.setattr(program.Program, "_why_uncaptured", lambda self, captures: None)
+    monkeypatch.setattr(Workspace, "capturer", types.SimpleNamespace(capture=capture))
+    models = twins(having(drops_paths, blocks=deep()), "cpu")
+    assert_same(models, lambda model, a, _: loss_of(model, a).backward(), "cpu", steps=5)
+    (frame,) = frames_of(models[0])
+    bindings = [binding for binding, _ in frame.workspace.bindings[frame].values()]
+    assert len(bindings) == 4
+    for binding in bindings:
+        copied, held = (
+            [t for t in ts if t is not None] for ts in (binding.slots, binding.captured)
+        )
+        assert 0 < len(copied) < len(held) / 2
 
 
 def reads_a_value_late(self, x):
