@@ -44,7 +44,7 @@ def _swells(node: Node) -> bool:
 
 
 def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
-    inputs, front, rest = set(graph.inputs), [], []
+    inputs, front, rest = set(graph.inputs), list[Node](), list[Node]()
     ready: set[Value | None] = {None, *inputs, *graph.weights, *(n.result for n in graph.folds)}
     copies: dict[Value, Value] = {}
     launched = _worth_launching(graph)
