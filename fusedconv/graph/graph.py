@@ -1,6 +1,7 @@
 """Nodes, and the graph that lists them in the order in which they run."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +32,9 @@ class Node:
     def written(self) -> list[Value]:
         """The roots that it writes to in place."""
         return [self.inputs[i].root for i in self.op.written] if type(self.op) is Call else []
+
+    def replace_inputs(self, substitutes: Mapping[Value, Value]) -> None:
+        self.inputs = tuple([substitutes.get(value, value) for value in self.inputs])
 
 
 @dataclass

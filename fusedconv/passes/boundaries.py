@@ -14,7 +14,7 @@ from fusedconv.passes.weights import gather_inputs, gather_outputs
 
 # A copy of this size takes the GPU as long as a launch takes the host.
 _BYTES_PER_LAUNCH = 4 * 2**20
-_MOST_EARLY_GROWTH = 4
+_MOST_EARLY_GROWTH = 4  # A node that enlarges an input this much stays where it is.
 
 
 def _bytes_of(values: Iterable[Value]) -> int:
@@ -63,7 +63,7 @@ def _split_front(graph: Graph) -> tuple[list[Node], list[Node]]:
                 copies[value] = value.like(strides=dense_like(*value.spec[:2]))
                 front.append(Node(Copy(), (value,), (copies[value],)))
         if given:
-            node.inputs = tuple(copies.get(value, value) for value in node.inputs)
+            node.replace_inputs(copies)
         rest.append(node)
     return front, rest
 

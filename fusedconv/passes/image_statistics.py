@@ -213,5 +213,5 @@ def use_moments(graph: Graph) -> Graph:
         rewriter.add(node)
     graph.nodes = [new for node in graph.nodes for new in rewriter.replaced.get(node, [node])]
     for node in graph.nodes if rewriter.renamed else ():
-        node.inputs = tuple(rewriter.renamed.get(value, value) for value in node.inputs)
+        node.replace_inputs(rewriter.renamed)
     return graph

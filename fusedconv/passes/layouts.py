@@ -204,7 +204,7 @@ class _Layouts:
 
     def add(self, node: Node) -> None:
         op, renamed = node.op, self.renamed
-        node.inputs = tuple([renamed.get(value, value) for value in node.inputs])
+        node.replace_inputs(renamed)
         if type(op) is Call:
             (self._view if op.is_view else self._call)(node, op)
         elif type(op) is Conv:

@@ -224,7 +224,7 @@ def recompute(graph: Graph, makers: Mapping[Value, Node]) -> Graph:
         twins = {value: value.like() for value in node.inputs if value in makers}
         nodes += (new for value, y in twins.items() for new in _made_again(makers[value], y))
         if twins:
-            node.inputs = tuple(twins.get(value, value) for value in node.inputs)
+            node.replace_inputs(twins)
         nodes.append(node)
     graph.nodes = nodes
     return graph

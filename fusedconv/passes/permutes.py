@@ -109,7 +109,7 @@ class _Rewriter:
             elif (x := next(filter(self._maps.get, node.inputs), None)) and self._replace(node, x):
                 return
         if not node.is_view and self._returned:
-            node.inputs = tuple(self._returned.get(value, value) for value in node.inputs)
+            node.replace_inputs(self._returned)
         self.nodes.append(node)
 
 

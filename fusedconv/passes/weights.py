@@ -63,7 +63,7 @@ def hoist_folds(graph: Graph) -> Graph:
         first = distinct.setdefault((node.op, node.result.spec, *sources), node)
         twins[node.result] = first.result
     for node in graph.nodes:
-        node.inputs = tuple([twins.get(value, value) for value in node.inputs])
+        node.replace_inputs(twins)
         for value in filter(None, node.results):
             value.base = twins.get(value.base, value.base)
     graph.outputs = [twins.get(value, value) for value in graph.outputs]
@@ -85,7 +85,7 @@ def gather_inputs(graph: Graph, inputs: Iterable[Value]) -> Graph:
     if len(copies) > 1:
         twins = {node.inputs[0]: node.result for node in copies}
         for node in graph.nodes:
-            node.inputs = tuple([twins.get(value, value) for value in node.inputs])
+            node.replace_inputs(twins)
         graph.nodes[:0] = _gathered(list(map(_as_fold, copies)))
     return graph
 
