@@ -111,6 +111,12 @@ def test_every_candidate_that_passes_the_tuners_check_is_right(dtype, r):
     assert not search.trial.is_correct(lambda *given: right(*given).roll(1, 3))
 
 
+def test_a_small_layer_on_one_pixel_has_few_plans_to_time():
+    operands = *layer("cuda", c=96, k=24, r=1, size=(1, 1)), None, None, None
+    search = ConvSearch(unpadded_problem(operands, "linear"), Settings(True, False, False, True))
+    assert 0 < sum(choice.kind in (FUSED, SPLIT) for choice in search.candidates()) <= 8
+
+
 @pytest.mark.parametrize("c, k, r", [(4, 8, 1), (64, 64, 3)])
 def test_no_candidate_depends_on_what_its_results_memory_held(c, k, r):
     """cuDNN's fused engines for NCHW read that memory."""

@@ -39,6 +39,8 @@ _MOST_COMPILED = 15
 _MOST_SPLIT = 8  # Beside precompiled fused plans, a second pass wins only on odd channel counts.
 _MOST_MIRRORED, _MOST_ROUNDED = 24, 12
 _MOST_BESIDE_OURS = 8  # Of each kind of cuDNN's plans, where a kernel of ours does it all.
+# For a small layer on one pixel, as in a squeeze-excite block: any plan takes a few microseconds.
+_MOST_FOR_ONE_PIXEL, _SMALL_WEIGHT = 4, 2**18
 _MOST_WITH_COPIES = 3  # Where cuDNN also has plans that need no dense copy of a slice.
 _FEWEST_ELEMENTS_TO_COMPILE = 2**22  # Below this, the pass that compiling saves takes under 5 µs.
 # Engines for transposed convolutions take five seconds to compile, and are slow at arithmetic.
@@ -197,13 +199,21 @@ class ConvSearch:
     def _precompiled(self, kind: str, padded: bool) -> list[Choice]:
         return [choice for choice in self._engines(kind, padded) if not choice.compiled]
 
+    @property
+    def _most_plans(self) -> int | None:
+        p = self._problem
+        pixels = math.prod((*p.x.shape[2:], *p.out_shape[2:]))
+        if pixels == 1 and math.prod(p.filter_shape) < _SMALL_WEIGHT:
+            return _MOST_FOR_ONE_PIXEL
+        return _MOST_BESIDE_OURS if self._timed and not self._own else None
+
     def _plans(self, kind: str, padded: bool) -> list[Choice]:
         """Also those that take slices where they lie, which only a trial can vouch for."""
         p, dense = self._problem, self._engines(kind, padded)
         has_slices = p.has_slices if kind == FUSED else p.x_pitch != p.x.shape[1]
         pitched = self._engines(kind, padded, pitched=True) if has_slices else []
         is_served = any(not choice.compiled for choice in pitched)
-        few = _MOST_BESIDE_OURS if self._timed and not self._own else None
+        few = self._most_plans
         return pitched[:few] + dense[: _MOST_WITH_COPIES if is_served else few]
 
     def guesses(self) -> Iterator[Choice]:
