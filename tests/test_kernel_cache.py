@@ -13,6 +13,7 @@ import torchvision
 
 import fusedconv
 from fusedconv.backends.cuda import native
+from fusedconv.backends.cuda.cache_folder import CacheFolder
 from fusedconv.backends.cuda.jit import compiler, launch, nvrtc
 from fusedconv.backends.cuda.jit.compiler import HOPPER, OLDEST, Variant
 from fusedconv.backends.cuda.jit.kernel_cache import KernelCache
@@ -122,6 +123,15 @@ def test_it_stays_within_its_size_and_drops_a_killed_writers_file(tmp_path):
         cache.store(str(i), BINARY)
         assert sum(status.st_size for status in cache.folder.files().values()) <= 10_000
     assert (cache.load("0"), cache.load("29"), leftover.exists()) == (None, BINARY, False)
+
+
+def test_few_writes_list_the_folder_and_yet_it_stays_within_its_size(tmp_path, monkeypatch):
+    files, listings = CacheFolder.files, []
+    monkeypatch.setattr(CacheFolder, "files", lambda self: listings.append(1) or files(self))
+    for i in range(1000):
+        (folder := CacheFolder(tmp_path, ".entry", 640, lambda _: 1)).write(str(i), b"content")
+        assert len(os.listdir(tmp_path)) <= 640
+    assert len(listings) <= 100 and folder.read("999") == b"content"
 
 
 def test_eight_ranks_at_once_see_whole_files_or_none(tmp_path):

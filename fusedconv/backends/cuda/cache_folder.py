@@ -9,6 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 _LEFTOVER = ".tmp"  # That of a writer that was killed.
+# Listing a full folder takes longer than compiling a kernel, so only some writes do it.
+_LISTINGS_PER_CAPACITY = 64
+_allowances: dict[Path, int] = {}  # What this process may write before it lists a folder again.
 _log = logging.getLogger("fusedconv")
 
 
@@ -55,7 +58,10 @@ class CacheFolder:
             with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
             os.replace(temporary, self._file(self.path, key))
-            self._prune()
+            _allowances[self.path] = _allowances.get(self.path, 0) - self._cost(len(content))
+            if _allowances[self.path] < 0:
+                _allowances[self.path] = share = self._capacity // _LISTINGS_PER_CAPACITY
+                self._prune(room=share)
         except OSError as error:
             _log.debug("could not write to %s: %r", self.path, error)
 
@@ -67,11 +73,11 @@ class CacheFolder:
                     found[file] = file.stat()
         return found
 
-    def _prune(self) -> None:
-        """Once it is full, drops the least recently used quarter."""
+    def _prune(self, room: int) -> None:
+        """Once it has less `room` left, drops the least recently used quarter."""
         files = self.files()
         used = sum(self._cost(status.st_size) for status in files.values())
-        if used > self._capacity:
+        if used + room > self._capacity:
             for file in sorted(files, key=lambda each: files[each].st_mtime_ns):
                 if used > self._capacity * 3 // 4:
                     file.unlink(missing_ok=True)
