@@ -237,9 +237,13 @@ def test_small_draws_enter_the_replayed_steps_in_one_copy(device, scenario):
     assert_same(models, scenario, device)
     (plan,) = plans_of(models[0])
     graph = plan.executable.graph
-    first = [node for node in graph.nodes[: graph.replayed.start] if not node.is_view]
-    assert [len(node.results) for node in first if type(node.op) is Folds] == [3]
-    assert {type(node.op) for node in first} == {Copy, Folds}
+    draws = set(graph.inputs[1:])
+    readers = [
+        (type(node.op), len(node.results))
+        for node in graph.nodes
+        if not node.is_view and any(value and value.root in draws for value in node.inputs)
+    ]
+    assert readers == [(Folds, 3), (Copy, 1)]  # The last draw is read through a view.
 
 
 def test_a_captured_step_copies_only_the_slots_that_python_uses(monkeypatch):
