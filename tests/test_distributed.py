@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import os
 import warnings
 
 import torch
@@ -53,6 +54,9 @@ def worker(rank, rendezvous):
             assert all("batch norm" in layer.pattern for layer in report.layers)
             assert [plan.segments for plan in report.plans] == ([1, 1] if wrap is sharded else [1])
     dist.destroy_process_group()
+    # After FSDP2, gloo's threads outlive their group. One that drops its last tensor while Python
+    # shuts down aborts the process, with plain PyTorch too. Every check has passed by now.
+    os._exit(0)
 
 
 def test_ddp_and_fsdp2_with_fuse_before_or_after(tmp_path, monkeypatch):
