@@ -18,8 +18,10 @@ from fusedconv import explain, fuse
 from fusedconv.backends.cuda.choice import APART, TORCH
 from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.tuning import timed
+from fusedconv.runtime import training
 from tests.emulator.tuning import OURS, tuning
 from tests.helpers import BFLOAT, needs_hopper, noise, relative_error
+from tests.models import plans_of
 from tests.test_fuse import twins
 from tests.test_fuse_steps import assert_same, siamese
 
@@ -198,6 +200,19 @@ def test_other_gpus_have_our_kernels_between_convolutions(monkeypatch, name, is_
     assert [
         each for each in launches if "norm" in each.operation and "PyTorch" in each.kernel
     ] == []
+
+
+def test_every_segments_kernels_start_to_compile_before_any_is_chosen(monkeypatch):
+    events = []
+    backend = training._BACKEND._replace(
+        foresee=lambda *_: events.append("foresee"),
+        choose_parts=lambda group, _: events.append("choose") or (None, group),
+    )
+    monkeypatch.setattr(training, "_BACKEND", backend)
+    model = fuse(torchvision.models.resnet18())
+    step(model, noise(2, 3, 32, 32), BFLOAT)
+    (plan,) = plans_of(model)
+    assert events.index("choose") == len(plan.executable.usual) > 1
 
 
 @each_network

@@ -28,7 +28,7 @@ from fusedconv.passes.writes import remove_writes
 class Backward(NamedTuple):
     """The graph's inputs are the gradients that it is given, then inputs of the forward pass."""
 
-    graph: Graph
+    finish: Callable[[], Graph]  # Chooses the kernels, which have begun to compile. Call it once.
     returned: list[Value]  # Whose gradients its outputs are.
     pending: dict[Value, Value]  # The gradients that it leaves for earlier segments.
 
@@ -89,20 +89,35 @@ class TrainingGraphs:
         graph.kept = list(left.values())
         graph = remove_dead_code(norms.recompute(graph, self._recomputed))
         foreign_views = self._connect(graph := fuse_backward(remove_writes(graph)))
-        graph = self._composed(_with_chains(graph))
-        graph = gather_mirrors(graph, self._backend.mirrors_weight)
-        graph.nodes[:0] = map(_view_again, foreign_views)
-        graph = separate_boundaries(graph, promised, self.replays)
-        pairs = zip(returned, graph.outputs, strict=True)
-        graph = gather_outputs(graph, [dw for w, dw in pairs if self._is_weight(w)])
-        return Backward(graph, returned, left)
+        draft = self._foreseen(_with_chains(graph))
+
+        def finish() -> Graph:
+            graph = _compose(draft, self._backend.choose_parts)
+            graph = gather_mirrors(graph, self._backend.mirrors_weight)
+            graph.nodes[:0] = map(_view_again, foreign_views)
+            graph = separate_boundaries(graph, promised, self.replays)
+            pairs = zip(returned, graph.outputs, strict=True)
+            return gather_outputs(graph, [dw for w, dw in pairs if self._is_weight(w)])
+
+        return Backward(finish, returned, left)
+
+    def usual_backwards(self) -> dict[int, Backward]:
+        """Each segment's from the last, when every output has a gradient.
+
+        All are made before any is finished, so that kernels compile while others are timed.
+        """
+        backwards, pending = {}, dict[Value, Value]()
+        for index, segment in reversed(list(enumerate(self.segments))):
+            backwards[index] = self.backward(index, tuple(segment.outputs), pending)
+            pending = backwards[index].pending
+        return backwards
 
     def _is_weight(self, value: Value) -> bool:
         return value in self.graph.differentiated and value not in self.graph.inputs
 
-    def _composed(self, graph: Graph) -> Graph:
+    def _foreseen(self, graph: Graph) -> Graph:
         self._backend.foresee(graph, (), composable(graph, _compose))
-        return _compose(graph, self._backend.choose_parts)
+        return graph
 
     def _connect(self, graph: Graph) -> list[Value]:
         """Declares what a backward graph reads of other graphs, and returns the views in that."""
@@ -125,7 +140,8 @@ class TrainingGraphs:
         received = (value for each in backwards for value in each.received)
         graph.kept = [value for value in dict.fromkeys(received) if value in made]
         split = norms.split_norms(graph := gather_weights(remove_dead_code(graph)))
-        graph = withdraw_moments(self._composed(offer_moments(_with_chains(graph))))
+        graph = self._foreseen(offer_moments(_with_chains(graph)))
+        graph = withdraw_moments(_compose(graph, self._backend.choose_parts))
         graph = remove_dead_code(norms.rejoin_norms(graph, split))
         graph = share_norms_work(graph, self._backend.moments_of)
         graph = gather_small_draws(graph, self.draws if self.replays else ())

@@ -90,7 +90,7 @@ class Stage:
 
 class BackwardStage(Stage):
     def __init__(self, backward: Backward, weights: Mapping[Value, Tensor], captures: bool) -> None:
-        super().__init__(backward.graph, weights, captures)
+        super().__init__(backward.finish(), weights, captures)
         self.returned, self.pending = backward.returned, backward.pending
 
 
@@ -110,12 +110,14 @@ class Training:
         self.graphs = graphs = TrainingGraphs(
             graph, options.channels_last, may_fold, _BACKEND, self.why_loose is None
         )
-        foresight.start_compiling(False, graphs.graph)
+        unfinished = graphs.usual_backwards()
+        foresight.start_compiling(False, graphs.graph)  # Last, as it is tuned last.
         self._backwards: dict[Any, BackwardStage] = {}
         self.usual: list[BackwardStage] = []  # For each segment, when every output has a gradient.
-        for index, segment in reversed(list(enumerate(graphs.segments))):
-            later = self.usual[0] if self.usual else None
-            self.usual.insert(0, self.backward(index, tuple(segment.outputs), later))
+        for index, backward in unfinished.items():
+            key = index, tuple(graphs.segments[index].outputs), next(iter(self.usual), None)
+            self._backwards[key] = BackwardStage(backward, self.weights, options.captures)
+            self.usual.insert(0, self._backwards[key])
         self.saved_values = [self._read_by(stage.graph) for stage in self.usual]
         backwards = [stage.graph for stage in reversed(self.usual)]
         self.graph = graphs.forward(backwards)
