@@ -157,10 +157,31 @@ def _precision_in_2_8(_backend: str, operation: str) -> str:
 _precision_of = getattr(_C, "_get_fp32_precision_getter", _precision_in_2_8)
 
 
+_benchmark_is_paused = False
+
+
+def cudnn_benchmark() -> bool:
+    """The user's setting, also while another thread has paused it."""
+    return _C._get_cudnn_benchmark() or _benchmark_is_paused
+
+
+@contextlib.contextmanager
+def pausing_cudnn_benchmark() -> Iterator[None]:
+    """For one thread at a time. PyTorch's gradient of a convolution has no argument for it."""
+    global _benchmark_is_paused
+    _benchmark_is_paused = was_on = _C._get_cudnn_benchmark()
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_on
+        _benchmark_is_paused = False
+
+
 def convolution_settings(dtype: torch.dtype, tune: bool) -> tuple[bool, bool, bool, bool]:
     """The fields of the tuner's `Settings`. The public getters cost several times as much."""
     return (
-        tune or _C._get_cudnn_benchmark(),
+        tune or cudnn_benchmark(),
         _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms(),
         dtype is torch.float32 and _precision_of("cuda", "conv") == "tf32",
         _C._get_cudnn_enabled(),
@@ -208,7 +229,7 @@ def modes() -> tuple[Any, ...] | None:
         _C._get_cublas_allow_fp16_reduced_precision_reduction(),
         _C._get_cublas_allow_bf16_reduced_precision_reduction(),
         _C._get_cublas_allow_fp16_accumulation(),
-        *(_C._get_cudnn_enabled(), _C._get_cudnn_deterministic(), _C._get_cudnn_benchmark()),
+        *(_C._get_cudnn_enabled(), _C._get_cudnn_deterministic(), cudnn_benchmark()),
         _C._get_deterministic_algorithms(),
         *(_C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled()),
         *(_C._get_math_sdp_enabled(), _C._get_cudnn_sdp_enabled()),

@@ -15,10 +15,12 @@ from torchvision.models.convnext import CNBlock
 from torchvision.models.resnet import Bottleneck
 
 from fusedconv import explain, fuse
+from fusedconv.backends import reference
 from fusedconv.backends.cuda.choice import APART, TORCH
 from fusedconv.backends.cuda.conv import forcing
 from fusedconv.backends.cuda.tuning import timed
 from fusedconv.runtime import training
+from fusedconv.torch_private import cudnn_benchmark
 from tests.emulator.tuning import OURS, tuning
 from tests.helpers import BFLOAT, needs_hopper, noise, relative_error
 from tests.models import plans_of
@@ -200,6 +202,21 @@ def test_other_gpus_have_our_kernels_between_convolutions(monkeypatch, name, is_
     assert [
         each for each in launches if "norm" in each.operation and "PyTorch" in each.kernel
     ] == []
+
+
+@emulated
+def test_pytorch_times_no_gradient_that_a_kernel_of_ours_can_run(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    gradients, seen = reference.conv_gradients, set()
+
+    def watched(p, *others):
+        seen.add((p.groups > 1, torch.backends.cudnn.benchmark, cudnn_benchmark()))
+        return gradients(p, *others)
+
+    monkeypatch.setattr(reference, "conv_gradients", watched)
+    run_step("depthwise", "cpu", tuning(OURS))
+    assert {each[1:] for each in seen if each[0]} == {(False, True)}
+    assert torch.backends.cudnn.benchmark
 
 
 def test_every_segments_kernels_start_to_compile_before_any_is_chosen(monkeypatch):

@@ -32,6 +32,7 @@ from fusedconv.graph import operators, ops
 from fusedconv.graph.composite import Group, group_of, parts_of
 from fusedconv.graph.graph import Graph, Node
 from fusedconv.graph.values import TensorSpec
+from fusedconv.torch_private import cudnn_benchmark
 
 
 def _epilogue(gpu: Gpu, y: TensorSpec, activation: Any, others: Any, gates: bool) -> Launcher:
@@ -161,7 +162,7 @@ def start_compiling(tune: bool, graph: Graph, *neighbours: Iterable[Any]) -> Non
     """`tune` overrides `cudnn.benchmark`."""
     if graph.device.type != "cuda" or not native.kernels[graph.device.index]:
         return
-    gpu, tune = gpu_of(graph.device.index), tune or torch.backends.cudnn.benchmark
+    gpu, tune = gpu_of(graph.device.index), tune or cudnn_benchmark()
     outline = ((str(n.op), n.layers, *(v.spec.dtype for v in n.results if v)) for n in graph.nodes)
     # At another size it asks for much the same kernels, and a new size should be quick.
     if next(_sightings(gpu, tune, *outline)) == 0:

@@ -30,6 +30,7 @@ from fusedconv.graph.composite import Group, group_of, parts_of
 from fusedconv.graph.graph import Node
 from fusedconv.graph.layout import dense_strides, pitch_of, pitched_strides
 from fusedconv.graph.values import TensorSpec, Value, describe
+from fusedconv.torch_private import cudnn_benchmark
 
 
 def _gpu(node: Node) -> Gpu:
@@ -74,7 +75,7 @@ def choose_parts(
         parts = group._replace(moments=None), group._replace(prologue=None, moments=None)
         runnable = (part for part in parts if between.bind(_gpu(group.core), part, stored(part)))
         return None, next(runnable, alone) if native.kernels[device.index] else alone
-    if not ((tune or torch.backends.cudnn.benchmark) and native.runs_on(device)):
+    if not ((tune or cudnn_benchmark()) and native.runs_on(device)):
         return None, alone
     problem = groups.group_problem(group, stored(group), _tuned_kernel_for)
     if not any(problem.choices(_gpu(group.core))):

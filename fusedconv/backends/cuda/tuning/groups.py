@@ -227,4 +227,5 @@ class GroupSearch:
             *(deviations, trusted, 2 * torch.finfo(main.dtype).eps),
             image=inputs.index(p.group.x),
             comparable=comparable,
+            torch_may_win=False,
         )

@@ -200,10 +200,18 @@ class ConvSearch:
         return [choice for choice in self._engines(kind, padded) if not choice.compiled]
 
     @property
-    def _most_plans(self) -> int | None:
+    def _is_tiny(self) -> bool:
         p = self._problem
         pixels = math.prod((*p.x.shape[2:], *p.out_shape[2:]))
-        if pixels == 1 and math.prod(p.filter_shape) < _SMALL_WEIGHT:
+        return pixels == 1 and math.prod(p.filter_shape) < _SMALL_WEIGHT
+
+    @property
+    def _has_own(self) -> bool:
+        return bool(self._own or self._timed or (self._mirror and self._mirror._has_own))
+
+    @property
+    def _most_plans(self) -> int | None:
+        if self._is_tiny:
             return _MOST_FOR_ONE_PIXEL
         return _MOST_BESIDE_OURS if self._timed and not self._own else None
 
@@ -299,5 +307,7 @@ class ConvSearch:
         trusted = runners.build_runner(p, Choice(TORCH))
         sequel = batch_norm.take_statistics if p.feeds_norm else None
         return Trial(
-            p, p.specs, deviations_of(p), trusted, 2 * precision, sequel, writes_slice=bool(p.pitch)
+            *(p, p.specs, deviations_of(p), trusted, 2 * precision, sequel),
+            writes_slice=bool(p.pitch),
+            torch_may_win=not (self._is_tiny or self._has_own),
         )

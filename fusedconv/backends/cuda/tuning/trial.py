@@ -3,6 +3,7 @@
 The caller's data will not do: a warm-up on zeros would hide wrong results and flatter the clock.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from fusedconv.backends.cuda import native
 from fusedconv.backends.cuda.tuning.runners import Runner
 from fusedconv.backends.problem import DATA_GRAD, FORWARD, ConvProblem
 from fusedconv.graph.values import TensorSpec
-from fusedconv.torch_private import spin_gpu
+from fusedconv.torch_private import pausing_cudnn_benchmark, spin_gpu
 
 _TIMED_MICROSECONDS = 400
 _MOST_REPEATS = 12
@@ -47,6 +48,8 @@ class Trial:
 
     `sequel` takes what a runner returns and gives the result. Its time counts as the runner's. That
     of `comparable`, which does the same for a runner with any epilogue, does not.
+
+    Unless `torch_may_win`, PyTorch does not time its algorithms for a gradient.
     """
 
     def __init__(
@@ -60,7 +63,12 @@ class Trial:
         image: int = 0,
         comparable: Runner | None = None,
         writes_slice: bool = False,
+        torch_may_win: bool = True,
     ) -> None:
+        # PyTorch keeps its choice for this thread, which for a plan runs no backward pass.
+        is_gradient = problem.direction != FORWARD and not problem.is_transposed
+        pauses = is_gradient and problem.is_placed and not torch_may_win
+        self._settings: Any = pausing_cudnn_benchmark if pauses else contextlib.nullcontext
         self._sequel, self._image, self._comparable = sequel, image, comparable
         self._writes_slice = writes_slice
         self._problem, self._trusted, self._tolerance = problem, trusted, tolerance
@@ -73,7 +81,8 @@ class Trial:
         ]
 
     def _run(self, runner: Runner) -> Any:
-        result = runner(*self._operands)
+        with self._settings():
+            result = runner(*self._operands)
         return self._sequel(result) if self._sequel else result
 
     def _microseconds(self, runner: Runner, repeats: int) -> float:
