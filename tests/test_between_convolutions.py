@@ -6,6 +6,7 @@ Each model runs on the reference backend, on emulated kernels that the tuner cho
 import contextlib
 import copy
 import re
+import weakref
 from typing import NamedTuple
 
 import pytest
@@ -19,6 +20,7 @@ from fusedconv import explain, freeze
 from fusedconv.backends.cuda import problems
 from fusedconv.backends.cuda.choice import APART, COMPOSED, TORCH
 from fusedconv.backends.cuda.conv import forcing
+from fusedconv.backends.cuda.tuning.trial import Trial
 from tests.emulator.tuning import CUDNN, CUDNN_APART, OURS, tuning
 from tests.helpers import BFLOAT, HALF, NHWC, assert_close, needs_hopper, noise, relative_error
 from tests.models import check, having, with_random_norms
@@ -335,3 +337,21 @@ def test_an_odd_number_of_filters_is_padded(where, channels, filters, bias, monk
         y = frozen(x)
     assert any("pad the filters" in each.kernel for each in explain(frozen).plans[0].launches)
     assert_close(y, copy.deepcopy(model).to(BFLOAT).double()(x.to(BFLOAT).double()).detach())
+
+
+@emulated
+def test_a_joined_layers_parts_are_tuned_before_its_own_trial_takes_memory(monkeypatch):
+    alive, counts, make = weakref.WeakSet(), [], Trial.__init__
+
+    def counted(self, *arguments, **options):
+        make(self, *arguments, **options)
+        alive.add(self)
+        counts.append(len(alive))
+
+    monkeypatch.setattr(Trial, "__init__", counted)
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    with tuning(OURS), torch.no_grad():
+        (frozen := freeze(model, BFLOAT))(noise(1, 3, 32, 32, layout=NHWC))
+    (plan,) = explain(frozen).plans
+    assert any("max pool" in each.kernel for each in plan.launches)
+    assert set(counts) == {1}

@@ -47,7 +47,8 @@ def select(problem: Problem, device: torch.device, tune: bool) -> Selection:
 
 def _search(problem: Problem, settings: Settings) -> AnySearch:
     if isinstance(problem, JoinedProblem):
-        return JoinedSearch(problem, settings, functools.partial(conv, tune=settings.tune))
+        run = functools.partial(conv, tune=settings.tune)
+        return JoinedSearch(problem, settings, run, lambda p: select(p, p.x.device, settings.tune))
     if isinstance(problem, GroupProblem):
         return GroupSearch(problem, settings)
     return ConvSearch(problem, settings)

@@ -18,9 +18,10 @@ from fusedconv.backends.cuda.kernels.hopper.runner import HopperRunner
 from fusedconv.backends.cuda.tuning import runners
 from fusedconv.backends.cuda.tuning.search import ConvSearch, Settings
 from fusedconv.backends.cuda.tuning.trial import Trial, deviations_of
-from fusedconv.backends.problem import JoinedProblem
+from fusedconv.backends.problem import ConvProblem, JoinedProblem
 
 RunConv = Callable[..., Tensor]  # Takes a problem and its six operands.
+TuneConv = Callable[[ConvProblem], Any]
 _max_pool = native.or_else(lambda y, window: plain.pool(window, y))(images.max_pool)
 
 
@@ -77,8 +78,10 @@ def own_choices(gpu: Gpu, p: JoinedProblem) -> Iterator[Choice]:
 
 
 class JoinedSearch:
-    def __init__(self, problem: JoinedProblem, settings: Settings, run_conv: RunConv) -> None:
-        self._problem, self._run_conv = problem, run_conv
+    def __init__(
+        self, problem: JoinedProblem, settings: Settings, run_conv: RunConv, tune_conv: TuneConv
+    ) -> None:
+        self._problem, self._run_conv, self._tune_conv = problem, run_conv, tune_conv
         gpu = gpu_of(problem.main.x.device.index)
         self._own = list(own_choices(gpu, problem)) if settings.cudnn_enabled else []
         parts = [part and ConvSearch(part, settings) for part in problem.parts]
@@ -95,6 +98,9 @@ class JoinedSearch:
         yield Choice(APART)
 
     def candidates(self, exhaustive: bool = False) -> Iterator[Choice]:
+        if not exhaustive:  # Or each part's trial would hold its operands beside this one's.
+            for part in filter(None, self._problem.parts):
+                self._tune_conv(part)
         yield Choice(APART)
         yield from self._own
 
