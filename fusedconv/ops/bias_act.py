@@ -67,19 +67,15 @@ def bias_act(
     cached = _check_cached if is_eager else None
     dim, activation = checked(check_bias_act, cached, *specs, dim, impl, act, alpha, gain, clamp)
     route = PLAIN if impl == "ref" else route
-    if route is AUTOGRAD:
-        known_calls.remember(present, key, _bound(dim, activation))
-    elif (
-        route is DIRECT
-        and has_kernels(x)
-        and (run := elementwise.prepare_bias_act(x, b, dim, activation))
-    ):
-        known_calls.remember(present, key, run)
+    if route is DIRECT or route is AUTOGRAD:
+        run = elementwise.prepare_bias_act(x, b, dim, activation) if has_kernels(x) else None
+        if run := _bound(dim, activation, run) if route is AUTOGRAD else run:
+            known_calls.remember(present, key, run)
     return apply_bias_act(route, x, b, dim, activation)
 
 
-def _bound(dim: int, activation: Activation) -> Any:
-    return lambda x, b: _apply(x, b, dim, activation)
+def _bound(dim: int, activation: Activation, prepared: Any) -> Any:
+    return lambda x, b: _apply(x, b, dim, activation, prepared)
 
 
 def check_bias_act(x: Any, b: Any, dim: int, impl: str, *activation: Any) -> tuple[int, Activation]:
@@ -110,7 +106,7 @@ def apply_bias_act(
     if route is DIRECT:
         return _forward(x, b, dim, activation, keep_slopes=False)[0]
     if route is AUTOGRAD:
-        return _apply(x, b, dim, activation)
+        return _apply(x, b, dim, activation, None)
     if route is REGISTERED:
         needs_grad = x.requires_grad or (b is not None and b.requires_grad)
         keep_slopes = needs_grad and torch.is_grad_enabled()
@@ -218,14 +214,19 @@ def _save_second(ctx: Any, saved: Tensor | None, b: Tensor | None, *options: Any
 
 class _BiasAct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, b: Tensor | None, dim: int, activation: Activation) -> Tensor:
-        y, slopes = _forward(x, b, dim, activation, keep_slopes=True)
+    def forward(
+        ctx: Any, x: Tensor, b: Tensor | None, dim: int, activation: Activation, prepared: Any
+    ) -> Tensor:
+        if prepared:
+            y = prepared(x, b, slopes := empty_slopes(x, activation))
+        else:
+            y, slopes = _forward(x, b, dim, activation, keep_slopes=True)
         _save(ctx, x, b, slopes, ForwardPass(dim, activation, y.stride()))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
-        return *_backward(ctx, dy), None, None
+        return *_backward(ctx, dy), None, None, None
 
 
 _apply = without_wrappers(_BiasAct)

@@ -140,11 +140,12 @@ def prepare_bias_act(
     except KernelFailure:
         return None
 
-    def run(x: Tensor, b: Tensor | None) -> Tensor:
+    def run(x: Tensor, b: Tensor | None, slopes: Tensor | None = None) -> Tensor:
         y, start, bias = empty(*like), x.data_ptr(), 0 if b is None else b.data_ptr()
         if is_aligned == bool((start | bias) & 15):
-            return epilogue(x, y, activation, dim, b)
-        launch(current_stream(device), (start, y.data_ptr(), bias, 0, 0, 0, 0))
+            return epilogue(x, y, activation, dim, b, None, None, None, slopes)
+        kept = 0 if slopes is None else slopes.data_ptr()
+        launch(current_stream(device), (start, y.data_ptr(), bias, 0, 0, 0, kept))
         return y
 
     return run
