@@ -23,7 +23,7 @@ from fusedconv.ops.checks import (
     check_tensor,
     checked,
 )
-from fusedconv.ops.known_calls import KnownCalls, without_wrappers
+from fusedconv.ops.known_calls import KnownCalls
 from fusedconv.ops.routing import (
     AUTOGRAD,
     DIRECT,
@@ -34,6 +34,7 @@ from fusedconv.ops.routing import (
     choose_route,
     register,
 )
+from fusedconv.torch_private import bare_apply
 
 known_calls = KnownCalls()
 
@@ -229,7 +230,7 @@ class _BiasAct(torch.autograd.Function):
         return *_backward(ctx, dy), None, None, None
 
 
-_apply = without_wrappers(_BiasAct)
+_apply = bare_apply(_BiasAct)
 
 
 class _BiasActGrad(torch.autograd.Function):

@@ -19,9 +19,9 @@ from fusedconv.graph.layout import dense_strides, restrided
 from fusedconv.ops.bias_act import apply_bias_act
 from fusedconv.ops.conv_checks import Checked, check_conv
 from fusedconv.ops.conv_gradients import epilogue_gradients, operand_gradients, runs_directly
-from fusedconv.ops.known_calls import KnownCalls, without_wrappers
+from fusedconv.ops.known_calls import KnownCalls
 from fusedconv.ops.routing import AUTOGRAD, DIRECT, PLAIN, REGISTERED, choose_route, register
-from fusedconv.torch_private import without_autocast
+from fusedconv.torch_private import bare_apply, without_autocast
 
 known_calls = KnownCalls()
 
@@ -148,7 +148,7 @@ class _Conv(torch.autograd.Function):
         return None, *_backward(ctx, dy, ctx.needs_input_grad[1:])
 
 
-_apply = without_wrappers(_Conv)
+_apply = bare_apply(_Conv)
 
 
 def _registered_problem(arguments: Sequence[Any], cache: bool) -> ConvProblem:

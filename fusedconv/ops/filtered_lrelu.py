@@ -20,7 +20,7 @@ from fusedconv.backends.problem import Axis, Resampling
 from fusedconv.graph.layout import restrided
 from fusedconv.ops.bias_act import bias_act
 from fusedconv.ops.filtered_lrelu_checks import check_filtered_lrelu
-from fusedconv.ops.known_calls import KnownCalls, without_wrappers
+from fusedconv.ops.known_calls import KnownCalls
 from fusedconv.ops.routing import (
     AUTOGRAD,
     DIRECT,
@@ -31,6 +31,7 @@ from fusedconv.ops.routing import (
     register,
 )
 from fusedconv.ops.upfirdn2d import upfirdn2d
+from fusedconv.torch_private import bare_apply
 
 known_calls = KnownCalls()
 _MOST_TAPS = {1: 16, 2: 32, 4: 32}  # Along an axis, for each factor that the kernel takes.
@@ -191,7 +192,7 @@ class _FilteredLRelu(torch.autograd.Function):
         return *_backward(ctx, dy), None, None
 
 
-_recorded = without_wrappers(_FilteredLRelu)
+_recorded = bare_apply(_FilteredLRelu)
 
 
 def _unflatten(axes: Any, correlate: bool, *numbers: Any) -> FilteredProblem:

@@ -6,20 +6,13 @@ tracing, transforms), dtype, device, requires_grad, sizes and strides.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from fusedconv.torch_private import gradient_modes, guard_for
 
 _KEYS = 1024
 _CALLS_PER_KEY = 8
-
-
-def without_wrappers(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` less its Python part, which serves only the routes that never come here."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 class KnownCalls:

@@ -14,7 +14,7 @@ from fusedconv.backends.cuda.native import has_kernels
 from fusedconv.backends.problem import Axis, Resampling
 from fusedconv.graph.layout import restrided
 from fusedconv.ops.checks import check_impl
-from fusedconv.ops.known_calls import KnownCalls, without_wrappers
+from fusedconv.ops.known_calls import KnownCalls
 from fusedconv.ops.routing import (
     AUTOGRAD,
     DIRECT,
@@ -25,6 +25,7 @@ from fusedconv.ops.routing import (
     register,
 )
 from fusedconv.ops.upfirdn2d_checks import check_upfirdn2d
+from fusedconv.torch_private import bare_apply
 
 known_calls = KnownCalls()
 
@@ -108,7 +109,7 @@ class _UpFirDn2d(torch.autograd.Function):
         return _backward(ctx, dy), None, None
 
 
-_recorded = without_wrappers(_UpFirDn2d)
+_recorded = bare_apply(_UpFirDn2d)
 
 
 def _unflatten(rows: Any, columns: Any, correlate: bool, gain: float) -> Resampling:
