@@ -134,9 +134,9 @@ def prepare_bias_act(
     like, others = (tuple(x.shape), x.stride(), x.dtype, device), (_dtype(b), None, None, None)
     extent = extent_of(x, None if b is None else dim)
     is_aligned = are_aligned(*addresses(x, b))
-    launcher = launchers.forward(gpu_of(device), x.dtype, extent, activation, others, is_aligned)
     try:
-        launch = launcher.load()
+        gpu = gpu_of(device)
+        launch = launchers.forward(gpu, x.dtype, extent, activation, others, is_aligned).load()
     except KernelFailure:
         return None
 
