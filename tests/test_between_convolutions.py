@@ -8,6 +8,7 @@ import copy
 import re
 import weakref
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -348,9 +349,13 @@ def test_a_joined_layers_parts_are_tuned_before_its_own_trial_takes_memory(monke
         alive.add(self)
         counts.append(len(alive))
 
+    def really_run(self, runner):
+        self._run(runner)
+        return runner.microseconds
+
     monkeypatch.setattr(Trial, "__init__", counted)
     model = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
-    with tuning(OURS), torch.no_grad():
+    with tuning(OURS), torch.no_grad(), mock.patch.object(Trial, "first_run", really_run):
         (frozen := freeze(model, BFLOAT))(noise(1, 3, 32, 32, layout=NHWC))
     (plan,) = explain(frozen).plans
     assert any("max pool" in each.kernel for each in plan.launches)
