@@ -106,7 +106,7 @@ class ConvSearch:
         self.key = f"{self.family} x={p.x.shape} y={p.out_shape}"
         self.size = math.prod(p.weight.shape if p.direction == WEIGHT_GRAD else p.out_shape)
         # A plan would keep room for its result, and for its workspace, which has no limit.
-        is_large = self.size * p.dtype.itemsize > _FREE_WORKSPACE_BYTES
+        is_large = p.result.nbytes > _FREE_WORKSPACE_BYTES
         self.avoids_torch = is_large and p.is_placed and (p.direction == FORWARD or p.is_transposed)
 
     def __str__(self) -> str:
