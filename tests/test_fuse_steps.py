@@ -114,6 +114,17 @@ def test_saved_values_belong_to_their_call(device, scenario):
     assert 1 <= len(frames_of(models[0])) <= 2
 
 
+@pytest.mark.parametrize("scenario", [siamese, penalty])
+def test_a_cpu_is_not_asked_for_the_weight_gradient_that_overruns_its_buffer(scenario):
+    """That is the one of a narrow, strided 1×1 layer in channels-last."""
+    models = twins(nn.Sequential(nn.Conv2d(8, 8, 1, (2, 3)), nn.Tanh(), nn.Conv2d(8, 8, 1)), "cpu")
+    assert_same(models, scenario, "cpu")
+    with torch.profiler.profile(record_shapes=True) as profile:
+        scenario(models[0], *(image("cpu", dtype=DOUBLE).requires_grad_() for _ in range(2)))
+    calls = (e.concrete_inputs for e in profile.events() if e.name == "aten::convolution_backward")
+    assert {tuple(given[4]) for given in calls if given[-1][1]} == {(1, 1)}
+
+
 def test_a_second_backward_pass_raises_as_pytorchs_does(device):
     loss = loss_of(fuse(deep().to(device)), image(device))
     loss.backward()

@@ -4,6 +4,7 @@ With `in_place` they reuse their temporaries, which is faster, but not for autog
 """
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,18 @@ def epilogue(
     return activate(z, activation).to(x.dtype)
 
 
+def _sampled(p: ConvProblem | Conv, x: Tensor, weight: Tensor) -> Tensor | None:
+    """The pixels that a strided 1×1 convolution reads on a CPU, to be convolved with stride 1.
+
+    Otherwise oneDNN's weight gradient overruns a buffer for a narrow channels-last input.
+    """
+    is_bare = p.padding_after is None and not any(p.padding)
+    if not (x.is_cpu and is_bare and max(weight.shape[2:]) == 1 < max(p.stride)):
+        return None
+    steps = [slice(None, None, step) for step in p.stride]
+    return x[:, :, *steps]
+
+
 def convolve(p: ConvProblem | Conv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     padding = p.padding
     if p.padding_after is not None:
@@ -71,6 +84,8 @@ def convolve(p: ConvProblem | Conv, x: Tensor, weight: Tensor, bias: Tensor | No
         sides = list(zip(p.padding, p.padding_after, padding, strict=True))[::-1]
         x = F.pad(x, [end - both for *ends, both in sides for end in ends])
     function = _CONVOLUTIONS[len(padding)]
+    if weight.requires_grad and (sampled := _sampled(p, x, weight)) is not None:
+        return function(sampled, weight, bias, groups=p.groups)
     return function(x, weight, bias, p.stride, padding, p.dilation, p.groups)
 
 
@@ -120,10 +135,17 @@ def conv_gradients(
     needs_weight: bool,
 ) -> tuple[Tensor, Tensor]:
     p, zeros = problem, (0,) * len(problem.stride)
-    return torch.ops.aten.convolution_backward.default(
-        *(dy, x, weight, None, p.stride, p.padding, p.dilation, False, zeros, p.groups),
-        (needs_x, needs_weight, False),
-    )[:2]
+
+    def gradients(x: Tensor, stride: Sequence[int], *needs: bool) -> tuple[Tensor, Tensor]:
+        geometry = stride, p.padding, p.dilation, False, zeros, p.groups
+        return torch.ops.aten.convolution_backward.default(
+            dy, x, weight, None, *geometry, (*needs, False)
+        )[:2]
+
+    if needs_weight and (sampled := _sampled(p, x, weight)) is not None:
+        dx = gradients(x, p.stride, needs_x, False)[0]
+        return dx, gradients(sampled, [1] * len(zeros), False, True)[1]
+    return gradients(x, p.stride, needs_x, needs_weight)
 
 
 def window_corners(y: Tensor, window: Window) -> tuple[Tensor, Tensor]:
