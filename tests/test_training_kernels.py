@@ -109,6 +109,11 @@ def deep():
     return nn.Sequential(unit(8, 24, 1), unit(24, 8, 3), *(unit(8, 8, 1) for _ in range(14)))
 
 
+def deep_convnext():
+    blocks = (CNBlock(16, 0.2, 0.0) for _ in range(12))
+    return nn.Sequential(nn.Conv2d(8, 16, 1), *blocks)
+
+
 SUMMED = "data gradient + norm terms + moments"
 # Each network, and some of the steps that it must have.
 NETWORKS = {
@@ -142,6 +147,7 @@ NETWORKS = {
         lambda: nn.Sequential(unit(8, 16, 1), CNBlock(16, 0.5, 0.0), CNBlock(16, 0.5, 0.0)),
         ["conv + bias + gelu", "data gradient + gelu gradient + moments", "layer norm gradient"],
     ),
+    "deep convnext": (deep_convnext, ["conv + bias + gelu"]),
 }
 each_network = pytest.mark.parametrize("name", NETWORKS)
 

@@ -59,8 +59,26 @@ def _headed_for_half(graph: Graph) -> set[Value]:
     return found
 
 
+def _scaled_sums(graph: Graph) -> set[Value]:
+    """Where a block in training adds a branch that it scales by a weight, as ConvNeXt's do.
+
+    Such a scale starts so small that a sum in half precision would lose the branch.
+    """
+    weights, scaled, sums = set(graph.weights), set[Value](), set[Value]()
+    for node in graph.nodes if graph.differentiated else ():
+        name = node.op.name if type(node.op) is Call else None
+        roots = {value.root for value in node.inputs if value}
+        is_bare_scale = type(node.op) is Norm and node.inputs[3] is None
+        if is_bare_scale or (name == "mul" and roots & weights):
+            scaled.add(node.result)
+        elif name == "add" and roots & scaled and not roots & weights:
+            sums.add(node.result)
+    return sums
+
+
 def narrow(graph: Graph) -> Graph:
-    wanted, pinned, weights = _headed_for_half(graph), graph.pinned(), set(graph.weights)
+    wanted = _headed_for_half(graph) - _scaled_sums(graph)
+    pinned, weights = graph.pinned(), set(graph.weights)
     halves: dict[Value, Value] = {}  # For a float32 value, its twin.
     nodes: list[Node] = []
 
