@@ -307,6 +307,14 @@ def test_a_deep_network_computes_its_first_norm_again(layers, saved):
     assert len(re.findall(r"received r\d+: bfloat16\[4, 24, 13, 18\]", graph)) == saved
 
 
+@pytest.mark.parametrize(("blocks", "saved"), [(11, 22), (12, 23)])
+def test_a_deep_network_computes_its_first_activation_again(blocks, saved):
+    fused = fuse(deep_convnext()[: 1 + blocks])
+    step(fused, noise(4, 8, 13, 18), BFLOAT)
+    graph = explain(fused).plans[0].graph
+    assert len(re.findall(r"received r\d+: bfloat16\[4, 64, 13, 18\]", graph)) == saved
+
+
 @pytest.mark.parametrize(("batch", "saved"), [(1, 1), (2, 2), (4, 3)])
 def test_norms_are_computed_again_until_the_weights_gradients_have_room(batch, saved):
     wide = [unit(8, 24, 1), *(unit(24, 24, 1) for _ in range(3)), unit(24, 8, 1)]

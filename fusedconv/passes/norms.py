@@ -178,12 +178,13 @@ def rejoin_norms(graph: Graph, norms: Mapping[Node, tuple[Node, Value | None]]) 
 def recomputable(graph: Graph, active: set[Value]) -> dict[Value, Node]:
     """Results that follow from what is saved anyway, and that are not worth saving too.
 
-    Those are the ones that only a product reads, and those of a deep network's first norms, which
-    are the largest and wait longest. These make room for the weights' gradients, which PyTorch puts
-    into the memory of spent activations, and which cannot lie in a frame.
+    Those are the ones that only a product reads, and those of a deep network's first norms and
+    activations, which are the largest and wait longest. These make room for the weights' gradients,
+    which PyTorch puts into the memory of spent activations, and which cannot lie in a frame.
     """
     users, pinned, found = graph.users(), graph.pinned(), {}
-    repeats = sum(type(node.op) is ops.LiveNorm for node in graph.nodes) // _NORMS_FOR_EACH_REPEAT
+    depth = sum(type(node.op) in (ops.LiveNorm, ops.LayerNorm) for node in graph.nodes)
+    repeats = depth // _NORMS_FOR_EACH_REPEAT
     owed_bytes = sum(value.spec.nbytes for value in graph.weights if value in active)
     for node in graph.nodes:
         op = node.op
@@ -199,7 +200,7 @@ def recomputable(graph: Graph, active: set[Value]) -> dict[Value, Node]:
         readers = [user and user.op for user in users[node.result]]
         if not (is_cheap and node.result in active):
             continue
-        feeds_conv = type(op) is ops.LiveNorm and list(map(type, readers)) == [ops.Conv]
+        feeds_conv = type(op) is not ops.GroupNorm and list(map(type, readers)) == [ops.Conv]
         if all(getattr(each, "name", None) in _SAVE_FOR_PRODUCTS for each in readers):
             found[node.result] = node
         elif feeds_conv and repeats and owed_bytes > 0:
