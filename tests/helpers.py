@@ -36,6 +36,12 @@ def noise(*shape, device="cpu", dtype=FLOAT, layout=NCHW, scale=1.0, grad=False)
     return (values.to(memory_format=layout) if len(shape) == 4 else values).requires_grad_(grad)
 
 
+def quarters(*shape, device, dtype=FLOAT, layout=NCHW):
+    """Sums of their products are exact, so no slope depends on a rounding, and many are at 0."""
+    values = (torch.randint(-3, 4, shape) / 4).to(device, dtype)
+    return values.to(memory_format=layout) if len(shape) == 4 else values
+
+
 def relative_error(actual, expected):
     actual, expected = actual.detach().double(), expected.detach().double()
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))

@@ -21,6 +21,7 @@ from torch import nn
 import fusedconv
 from fusedconv.backends.cuda.choice import COMPOSED, FUSED, OWN, SPLIT, TORCH
 from fusedconv.backends.cuda.conv import forcing
+from fusedconv.compat.stylegan import filtered_lrelu as stylegan3
 from tests import oracle
 from tests.helpers import (
     BFLOAT,
@@ -34,6 +35,7 @@ from tests.helpers import (
     assert_close,
     noise,
     poisoned_outputs,
+    quarters,
 )
 from tests.models import Block, with_random_norms
 
@@ -46,12 +48,12 @@ class Dice(random.Random):
         torch.manual_seed(seed)
         self.device, self.dtype, self.layout = device, self.choice(DTYPES), self.choice(LAYOUTS)
 
-    def tensor(self, *shape, scale=1.0, chance=1.0):
+    def tensor(self, *shape, chance=1.0, draw=noise, **options):
         """In any view, with or without a gradient. None with a chance of 1 - `chance`."""
         if self.random() >= chance:
             return None
         layout = self.layout if self.random() < 0.9 else self.choice(LAYOUTS)
-        values = noise(*shape, device=self.device, dtype=self.dtype, layout=layout, scale=scale)
+        values = draw(*shape, device=self.device, dtype=self.dtype, layout=layout, **options)
         view = self.choice(list(VIEWS)) if self.random() < 0.3 else "dense"
         return VIEWS[view](values).requires_grad_(self.random() < 0.6)
 
@@ -173,6 +175,24 @@ def upfirdn2d(dice):
     compare(fusedconv.upfirdn2d, oracle.upfirdn2d, arguments, {})
 
 
+def filtered_lrelu(dice):
+    up, down = dice.choice([(2, 2), (4, 2), (dice.choice([1, 2, 4]), dice.choice([1, 2, 4]))])
+    fu = quarters(*dice.choice([(6 * up,)] * 3 + [dice.pair(1, 9)]), device=dice.device)
+    fd = quarters(*dice.choice([(6 * down,), (12, 12), dice.pair(1, 9)]), device=dice.device) / 8
+    least = (max(fu.shape) + max(fd.shape) + 8) // up + 1
+    size = [least + dice.randint(0, 130 // up) for _ in range(2)]
+    x = dice.tensor(dice.randint(1, 2), dice.choice([1, 3, 8, 9]), *size, draw=quarters)
+    b = dice.tensor(x.shape[1], chance=0.8, draw=quarters)
+    arguments = x, fu, fd, b, up, down, [dice.randint(-4, 14) for _ in range(4)]
+    options = {
+        "gain": 1.5,
+        "slope": 0.25,
+        "clamp": dice.choice([None, 4.1]),
+        "flip_filter": dice.random() < 0.5,
+    }
+    compare(stylegan3.filtered_lrelu, oracle.filtered_lrelu, arguments, options)
+
+
 def model(dice):
     """In float64, since a network's kinks cannot be stepped round."""
     dice.dtype = DOUBLE
@@ -191,7 +211,8 @@ def model(dice):
 def solve(seed, device):
     dice = Dice(seed, device)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        dice.choices([convolution, bias_act, upfirdn2d, model], [8, 5, 5, 1])[0](dice)
+        problems = convolution, bias_act, upfirdn2d, filtered_lrelu, model
+        dice.choices(problems, [8, 5, 5, 2, 1])[0](dice)
 
 
 def failure_of(seed, device):
@@ -199,6 +220,8 @@ def failure_of(seed, device):
         solve(seed, device)
     except Exception:
         return f"seed {seed}:\n{traceback.format_exc()}"
+    finally:
+        torch.cuda.empty_cache()  # A reference can take gigabytes, and other workers need them too.
     return None
 
 

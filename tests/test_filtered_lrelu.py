@@ -33,6 +33,7 @@ from tests.helpers import (
     kernels_run_by,
     noise,
     poisoned_outputs,
+    quarters,
     relative_error,
 )
 
@@ -75,11 +76,6 @@ def layer(device, dtype=HALF, up=2, radial=False, shape=(1, 2, 20, 22), layout=N
     b = noise(shape[1], device=device, dtype=dtype, scale=0.5, grad=True)
     filters = low_pass(6 * up, device), low_pass(12, device, radial)
     return x, *filters, b, up, 2, PADDINGS[up], math.sqrt(2), 0.2, 2.0
-
-
-def quarters(*shape, device, dtype=FLOAT):
-    """Sums of their products are exact, so no slope depends on a rounding, and many are at 0."""
-    return (torch.randint(-3, 4, shape) / 4).to(device, dtype)
 
 
 def exact_layer(device, dtype=HALF, **options):
