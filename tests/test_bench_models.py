@@ -192,7 +192,8 @@ def test_a_row_of_the_training_suites(no_gpu_needed, tmp_path):
     assert 0 < row["ours error"] <= 1.5 * row["eager error"] and FAILURE not in row
 
 
-def test_a_row_of_the_sweep(no_gpu_needed, tmp_path):
+def test_a_row_of_the_sweep_needs_no_cuda_graph(no_gpu_needed, monkeypatch, tmp_path):
+    monkeypatch.delattr(harness, "replay_times")
     model, x = named_models.load("test_resnet", (2, 3, 64, 64))
     row = sweep.measure(model, x.half(), Turn(str(tmp_path / "lock")))
     assert (row["eager / ours"], row["% in PyTorch"], row["plans"]) == (4, 25, 1)

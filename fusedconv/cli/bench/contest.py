@@ -102,7 +102,7 @@ def columns(title: str, values: Mapping[str, float]) -> Row:
 def time_columns(python: Mapping[str, float], replay: Mapping[str, float]) -> Row:
     return {
         **({"lead": replay["compile"] / python[OURS]} if "compile" in replay else {}),
-        "ours / own replay": python[OURS] / replay[OURS],
+        **({"ours / own replay": python[OURS] / replay[OURS]} if replay else {}),
         "eager / ours": python["eager"] / python[OURS],
         **columns("Python", python),
         **columns("replay", replay),
@@ -110,7 +110,14 @@ def time_columns(python: Mapping[str, float], replay: Mapping[str, float]) -> Ro
 
 
 @torch.no_grad()
-def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool, turn: Turn) -> Row:
+def measure(
+    model: nn.Module,
+    x: Tensor,
+    with_compile: bool,
+    compile_last: bool,
+    turn: Turn,
+    with_replay: bool = True,
+) -> Row:
     warm = _contestants(model, x, with_compile, compile_last, turn)
     calls: dict[str, Callable[[], Any]] = {name: each.call for name, each in warm.items()}
     expected = exact_outputs(model, x)
@@ -118,8 +125,9 @@ def measure(model: nn.Module, x: Tensor, with_compile: bool, compile_last: bool,
     report: Any = explain(warm[OURS].model)
     plans, reasons = len(report.plans), {k: str(v) for k, v in report.in_python.items()}
     torch.cuda.empty_cache()  # A graph cannot use what the reference left in the allocator.
+    python = harness.loop_times(calls)
     return {
-        **time_columns(harness.loop_times(calls), harness.replay_times(calls)),
+        **time_columns(python, harness.replay_times(calls) if with_replay else {}),
         **columns("error", errors),
         **columns("MiB", {name: each.peak_mib for name, each in warm.items()}),
         "first call, s": warm[OURS].seconds,

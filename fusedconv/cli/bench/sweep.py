@@ -38,7 +38,8 @@ _DETAILS = "first call, s", "plans", "in Python", "reasons", FAILURE
 
 @torch.no_grad()
 def measure(model: nn.Module, x: Tensor, turn: Turn) -> Row:
-    row = contest.measure(model, x, False, False, turn)
+    # No CUDA graph can hold a forward that copies a tensor from the CPU, as EdgeNeXt's does.
+    row = contest.measure(model, x, False, False, turn, with_replay=False)
     uncaptured = harness.warm_up(lambda: freeze(model, x.dtype, cuda_graphs=False), x)
     return {
         **{column: row[column] for column in _COLUMNS},
